@@ -1,0 +1,26 @@
+"""The workloads that every peer runs, and the form of a case and its result."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
+DECODE = {
+    "1x131072": [131072],
+    "16x8192": [8192] * 16,
+    "1x1024": [1024],
+    "64x1024": [1024] * 64,
+    "mixed": [1024 << i for i in range(7) for _ in range(2)],
+}
+VERIFY_ROWS, VERIFY_CONTEXT = (4, 16), 32768
+
+
+class Result(NamedTuple):
+    us_per_call: float
+    tb_per_s: float
+    relative_error: float
+
+
+class Case(NamedTuple):
+    peer: str
+    name: str
+    run: Callable[[], Result]
