@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: cache formats and the kernels that read them."""

@@ -1,0 +1,159 @@
+"""One layer's pool of pages: its layout in memory, appending, and reading back.
+
+A page holds, for each KV head, records of 16 tokens. A record is one run of 16-bit words:
+
+    key codes     [strips, 16 tokens, 8 words]
+    value codes   [strips, 16 tokens, 8 words]
+    key scales    [groups, 16 tokens]
+    value scales  [groups, 16 tokens]
+
+So one linear copy fetches all that a kernel needs of a page, however small the page, and every 8 x 8 tile of codes
+is 128 contiguous bytes, which shared memory serves without a bank conflict or a swizzle.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray, UInt16
+
+from pallas_kernels.attention.batch import Batch
+from pallas_kernels.errors import InputError
+from pallas_kernels.formats import CacheFormat, Codec, packing
+from pallas_kernels.formats.packing import STRIP
+
+RECORD = 16
+
+
+class Side(NamedTuple):
+    """The keys or the values of a record. Offsets are in words from the record's start."""
+
+    codec: Codec
+    dim: int
+    codes_at: int
+    scales_at: int
+
+    def offsets(self) -> Int32[np.ndarray, "16 words"]:
+        """Where each token's words go: its codes, then its scales."""
+        token = np.arange(RECORD)[:, None]
+        word, group = np.arange(self.codec.word_count(self.dim)), np.arange(self.codec.scale_count(self.dim))
+        codes = self.codes_at + (word // STRIP * RECORD + token) * STRIP + word % STRIP
+        return np.concatenate([codes, self.scales_at + group * RECORD + token], axis=1, dtype=np.int32)
+
+    def encode(self, x: Float[Array, "... dim"]) -> UInt16[Array, "... words"]:
+        codes, scales = self.codec.quantize(x)
+        return jnp.concatenate([packing.pack(codes, self.codec.bits), lax.bitcast_convert_type(scales, jnp.uint16)], -1)
+
+    def decode(self, records: UInt16[Array, "... words"]) -> Float32[Array, "... 16 dim"]:
+        lead, words, groups = records.shape[:-1], self.codec.word_count(self.dim), self.codec.scale_count(self.dim)
+        strips = records[..., self.codes_at :][..., : RECORD * words].reshape(*lead, -1, RECORD, STRIP)
+        codes = packing.unpack(strips.swapaxes(-2, -3).reshape(*lead, RECORD, words), self.codec.bits, self.dim)
+        scales = records[..., self.scales_at :][..., : RECORD * groups].reshape(*lead, groups, RECORD)
+        return self.codec.decode(codes, lax.bitcast_convert_type(scales, jnp.float16).swapaxes(-1, -2))
+
+
+@dataclasses.dataclass(frozen=True)
+class PageLayout:
+    format: CacheFormat
+    kv_heads: int
+    head_dim: int
+    page_size: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.page_size, int) or self.page_size < RECORD or self.page_size % RECORD:
+            raise InputError(
+                f"no route serves a page size of {self.page_size!r}; choose a multiple of 16: 16, 32, 64, 128, 256"
+            )
+        if self.kv_heads < 1 or self.head_dim < 1:
+            raise InputError(f"KV heads and head dim must be at least 1, not {self.kv_heads} and {self.head_dim}")
+
+    @property
+    def record_words(self) -> int:
+        return RECORD * self.format.bytes_per_token(self.head_dim) // 2
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_size * self.kv_heads * self.format.bytes_per_token(self.head_dim)
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        key, value, dim = self.format.key, self.format.value, self.head_dim
+        values_at = RECORD * key.word_count(dim)
+        scales_at = values_at + RECORD * value.word_count(dim)
+        return Side(key, dim, 0, scales_at), Side(value, dim, values_at, scales_at + RECORD * key.scale_count(dim))
+
+    def pool_shape(self, pages: int) -> tuple[int, int, int, int]:
+        return pages, self.kv_heads, self.page_size // RECORD, self.record_words
+
+    def offsets(self) -> Int32[np.ndarray, "16 words"]:
+        return np.concatenate([side.offsets() for side in self.sides], axis=1)
+
+    def encode(self, keys: Float[Array, "... dim"], values: Float[Array, "... dim"]) -> UInt16[Array, "... words"]:
+        """Each token's words, in the order of `offsets`."""
+        return jnp.concatenate([side.encode(x) for side, x in zip(self.sides, (keys, values), strict=True)], -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PagedCache:
+    words: UInt16[Array, "pages kv_heads records record_words"]
+    layout: PageLayout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, layout: PageLayout, pages: int) -> Self:
+        return cls(jnp.zeros(layout.pool_shape(pages), jnp.uint16), layout)
+
+    @classmethod
+    def random(cls, layout: PageLayout, pages: int, key: PRNGKeyArray) -> Self:
+        """Every slot holds an encoded standard normal key and value."""
+        return cls(_random_words(layout, pages, key), layout)
+
+    def read(self, table: Int32[Array, " pages"], records: Int32[Array, " n"]) -> tuple[Array, Array]:
+        """Keys and values `[kv_heads, 16 n, dim]`, still transformed, of the sequence's records with these numbers."""
+        page, record = jnp.divmod(records, self.layout.page_size // RECORD)
+        words = self.words[table[page], :, record].swapaxes(0, 1)
+        keys, values = (side.decode(words).reshape(len(words), -1, side.dim) for side in self.layout.sides)
+        return keys, values
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _random_words(layout: PageLayout, pages: int, key: PRNGKeyArray) -> UInt16[Array, "pages heads records words"]:
+    # A rotated normal vector is a normal vector, so the transforms are left out.
+    bare = [dataclasses.replace(side.codec, transform=None) for side in layout.sides]
+    layout = dataclasses.replace(layout, format=CacheFormat(layout.format.name, *bare))
+    order = np.argsort(layout.offsets().ravel())
+
+    def page(key: PRNGKeyArray) -> UInt16[Array, "heads records words"]:
+        _, *lead, _ = layout.pool_shape(1)
+        keys, values = jax.random.normal(key, (2, *lead, RECORD, layout.head_dim))
+        return layout.encode(keys, values).reshape(*lead, -1)[..., order]
+
+    # In equal batches, to bound the float32 temporaries.
+    batches = -(-pages * layout.page_size // 16384)
+    keys = jax.random.split(key, (batches, -(-pages // batches)))
+    return lax.map(jax.vmap(page), keys).reshape(-1, *layout.pool_shape(1)[1:])[:pages]
+
+
+@jax.jit
+def append(
+    cache: PagedCache,
+    keys: Float[Array, "spans width kv_heads dim"],
+    values: Float[Array, "spans width kv_heads dim"],
+    batch: Batch,
+) -> PagedCache:
+    """Transforms, quantizes and stores the live rows. Under a `jit` that donates the cache, this is in place."""
+    layout, row = cache.layout, jnp.arange(keys.shape[1])
+    wanted = (len(batch.rows), len(row), layout.kv_heads, layout.head_dim)
+    if keys.shape != wanted or values.shape != wanted:
+        raise InputError(f"keys {keys.shape} and values {values.shape} must both have the shape {wanted}")
+    index, slot = jnp.divmod(batch.starts[:, None] + row, layout.page_size)
+    page = jnp.take_along_axis(batch.tables, index, axis=1, mode="fill", fill_value=-1)
+    page = jnp.where((row < batch.rows[:, None]) & (page >= 0), page, len(cache.words))
+    record, token = jnp.divmod(slot, RECORD)
+    offsets = jnp.asarray(layout.offsets())[token][:, :, None]
+    where = page[..., None, None], jnp.arange(layout.kv_heads)[:, None], record[..., None, None], offsets
+    return PagedCache(cache.words.at[where].set(layout.encode(keys, values), mode="drop"), layout)

@@ -1,0 +1,55 @@
+"""One signature for attention, and the choice of what runs behind it."""
+
+import dataclasses
+
+from jaxtyping import Array, Float
+
+from pallas_kernels.attention import reference
+from pallas_kernels.attention.batch import MAX_WIDTH, Batch
+from pallas_kernels.attention.cache import PagedCache, PageLayout
+from pallas_kernels.attention.tiles import Tiles
+from pallas_kernels.errors import InputError
+from pallas_kernels.routes import resolve_route
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Causal attention over pages that already hold the batch's own keys. Dead rows give zeros."""
+
+    route: str
+    tiles: Tiles = Tiles()
+
+    @property
+    def name(self) -> str:
+        return {"reference": "xla_paged", "hopper": "mgpu_paged_split"}[self.route]
+
+    def __call__(
+        self,
+        q: Float[Array, "spans width heads dim"],
+        cache: PagedCache,
+        batch: Batch,
+        *,
+        scale: float,
+        window: int | None = None,
+    ) -> Float[Array, "spans width heads dim"]:
+        """With a `window`, a row sees that many keys, its own included."""
+        spans, width, heads, dim = q.shape
+        self.check(cache.layout, heads)
+        if not 1 <= width <= MAX_WIDTH:
+            raise InputError(f"a span cannot have {width} rows; choose from 1 to {MAX_WIDTH}")
+        if (spans, dim) != (len(batch.rows), cache.layout.head_dim):
+            raise InputError(f"queries {q.shape} need {len(batch.rows)} spans and head dim {cache.layout.head_dim}")
+        if window is not None and window < 1:
+            raise InputError(f"a window of {window} tokens is empty; give at least 1, or none")
+        return reference.attend(q, cache, batch, scale=scale, window=window)
+
+    def check(self, layout: PageLayout, heads: int) -> None:
+        if heads < 1 or heads % layout.kv_heads:
+            raise InputError(f"{heads} query heads cannot share {layout.kv_heads} KV heads; choose a multiple")
+
+
+def select_attention(route: str, layout: PageLayout, heads: int, tiles: Tiles | None = None) -> Attention:
+    """Refuses, before anything compiles, a route that cannot serve this device or shape."""
+    attention = Attention(resolve_route(route), tiles or Tiles())
+    attention.check(layout, heads)
+    return attention

@@ -1,0 +1,40 @@
+"""The formats that have names."""
+
+from collections.abc import Mapping
+
+from pallas_kernels.errors import InputError
+from pallas_kernels.formats.absmax import AbsMax
+from pallas_kernels.formats.clipped import Clipped
+from pallas_kernels.formats.codec import CacheFormat
+from pallas_kernels.formats.e8 import E8
+from pallas_kernels.formats.floats import Fp8, Plain
+from pallas_kernels.formats.lloyd_max import LloydMax
+from pallas_kernels.formats.transforms import Hadamard
+
+_ROTATED = Hadamard()
+_K8 = AbsMax(bits=8, group=64, transform=_ROTATED)
+_V4 = AbsMax(bits=4, group=32)
+
+FORMATS: Mapping[str, CacheFormat] = {
+    format.name: format
+    for format in (
+        CacheFormat("f32", Plain(dtype="float32", bits=32), Plain(dtype="float32", bits=32)),
+        CacheFormat("bf16", Plain(dtype="bfloat16"), Plain(dtype="bfloat16")),
+        CacheFormat("fp16", Plain(dtype="float16"), Plain(dtype="float16")),
+        CacheFormat("fp8", Fp8(transform=_ROTATED), Fp8()),
+        CacheFormat("int8", _K8, AbsMax(bits=8, group=64)),
+        CacheFormat("int4", AbsMax(bits=4, group=64), AbsMax(bits=4, group=64)),
+        CacheFormat("rk8v4", _K8, _V4),
+        CacheFormat("rk4v4", LloydMax(group=64, transform=_ROTATED), _V4),
+        CacheFormat("rk4v4_e8", E8(group=64, transform=_ROTATED), _V4),
+        CacheFormat("rot4", Clipped(bits=4, transform=_ROTATED), Clipped(bits=4, transform=_ROTATED)),
+    )
+}
+
+
+def get_format(format: str | CacheFormat) -> CacheFormat:
+    if isinstance(format, CacheFormat):
+        return format
+    if (found := FORMATS.get(str(format).lower().replace("-", "_"))) is None:
+        raise InputError(f"unknown cache format {format!r}; choose from {', '.join(FORMATS)}")
+    return found

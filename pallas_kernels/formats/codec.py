@@ -1,0 +1,100 @@
+"""The contract between a cache format and everything that stores or reads it."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float16, Float32, Shaped, UInt
+
+from pallas_kernels.formats import packing
+from pallas_kernels.formats.transforms import Transform
+
+type Encoded = tuple[Shaped[Array, "... group"], Float16[Array, "... 1"] | None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Codec(abc.ABC):
+    """How one key or value vector is stored: `transform(x) ≈ widen(codes) * scale`.
+
+    A subclass is a frozen dataclass that gives `bits`, `encode` and `widen`.
+    """
+
+    bits: int
+    """Bits per code: 1 to 8, 16 or 32."""
+    group: int | None = None
+    """Consecutive channels that share a float16 scale. None is the whole head."""
+    scaled: bool = True
+    """False if there are no scales at all."""
+    transform: Transform | None = None
+
+    if TYPE_CHECKING:
+
+        @property
+        def widen(self) -> Callable[[UInt[Array, "..."]], Float32[Array, "..."]]:
+            """Codes to the levels that they stand for, elementwise: a method, or a value from `levels.py`."""
+            ...
+
+    @abc.abstractmethod
+    def encode(self, x: Float32[Array, "... group"]) -> Encoded:
+        """Each transformed group to its codes, whole numbers in `[0, 2**bits)`, and its scale."""
+
+    def group_size(self, dim: int) -> int:
+        """A group that does not divide the head shrinks until it does: 64 becomes 32 in a head of 96."""
+        return math.gcd(self.group or dim, dim)
+
+    def scale_count(self, dim: int) -> int:
+        return dim // self.group_size(dim) if self.scaled else 0
+
+    def word_count(self, dim: int) -> int:
+        return packing.word_count(dim, self.bits)
+
+    def quantize(self, x: Float[Array, "... dim"]) -> tuple[UInt[Array, "... dim"], Float16[Array, "... scales"]]:
+        """Transforms and encodes whole vectors."""
+        x = self.transform.apply(x) if self.transform else x.astype(jnp.float32)
+        *lead, dim = x.shape
+        codes, scales = self.encode(x.reshape(*lead, -1, self.group_size(dim)))
+        scales = jnp.zeros((*lead, 0), jnp.float16) if scales is None else scales[..., 0].astype(jnp.float16)
+        return codes.reshape(x.shape).astype(jnp.uint32), scales
+
+    def decode(self, codes: UInt[Array, "... dim"], scales: Float16[Array, "... scales"]) -> Float32[Array, "... dim"]:
+        """The stored vectors, still transformed."""
+        levels = self.widen(codes).astype(jnp.float32)
+        if not self.scaled:
+            return levels
+        return (levels.reshape(*scales.shape, -1) * scales[..., None].astype(jnp.float32)).reshape(codes.shape)
+
+    def round_trip(self, x: Float[Array, "... dim"]) -> Float32[Array, "... dim"]:
+        """What attention sees in place of `x`."""
+        stored = self.decode(*self.quantize(x))
+        return self.transform.undo(stored) if self.transform else stored
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheFormat:
+    """A codec for keys and one for values. Any two combine."""
+
+    name: str
+    key: Codec
+    value: Codec
+
+    def bytes_per_token(self, head_dim: int) -> int:
+        """Codes, padding and scales of one token in one KV head of one layer."""
+        return sum(2 * (codec.word_count(head_dim) + codec.scale_count(head_dim)) for codec in (self.key, self.value))
+
+
+def stored_scale(scale: Float32[Array, "..."]) -> Float16[Array, "..."]:
+    """Rounds a scale to float16, saturating. Encode with the result, so that codes match what is read back."""
+    return jnp.minimum(scale, float(jnp.finfo(jnp.float16).max)).astype(jnp.float16)
+
+
+def in_steps(x: Float32[Array, "..."], scale: Float[Array, "..."]) -> Float32[Array, "..."]:
+    """`x * (1 / scale)`, and 0 where the scale is 0."""
+    scale = scale.astype(jnp.float32)
+    return x * jnp.where(scale > 0, 1 / scale, 0)
+
+
+def absmax(x: Float32[Array, "... group"]) -> Float32[Array, "... 1"]:
+    return jnp.abs(x).max(-1, keepdims=True)

@@ -1,0 +1,42 @@
+"""The E8 lattice, as in NInfer's rk4v4-e8 keys."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float32
+
+from pallas_kernels.errors import InputError
+from pallas_kernels.formats.codec import Codec, Encoded, absmax, in_steps, stored_scale
+from pallas_kernels.formats.levels import Uniform
+
+
+def _nearest_d8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
+    """The nearest whole numbers with an even sum."""
+    point = jnp.round(y)
+    worst = jnp.arange(8) == jnp.abs(y - point).argmax(-1, keepdims=True)
+    odd = point.sum(-1, keepdims=True) % 2 != 0
+    return point + (odd & worst) * jnp.where(y >= point, 1.0, -1.0)
+
+
+def nearest_e8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
+    whole, half = _nearest_d8(y), _nearest_d8(y - 0.5) + 0.5
+    whole_error, half_error = (((y - point) ** 2).sum(-1, keepdims=True) for point in (whole, half))
+    return jnp.where(whole_error <= half_error, whole, half)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class E8(Codec):
+    """Rounds runs of 8 channels to E8, then, as published, again to whole numbers, which loses the lattice's gain."""
+
+    bits: int = 4
+
+    @property
+    def widen(self) -> Uniform:
+        return Uniform(zero=8)
+
+    def encode(self, x: Float32[Array, "... group"]) -> Encoded:
+        if x.shape[-1] % 8:
+            raise InputError(f"E8 codes runs of 8 channels, not {x.shape[-1]}; use a head dim that is a multiple of 8")
+        scale = stored_scale(absmax(x) / 7)
+        points = nearest_e8(in_steps(x, scale).reshape(*x.shape[:-1], -1, 8)).reshape(x.shape)
+        return jnp.clip(jnp.round(points), -8, 7) + 8, scale

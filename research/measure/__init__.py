@@ -1,0 +1,1 @@
+"""Measurements: time, bytes against the roofline, and quality."""
