@@ -1,0 +1,48 @@
+import pandas as pd
+import pytest
+
+from research.results import plot_formats, summary
+
+
+def compared(route, *rows):
+    shared = {"experiment": "compare", "model": "m", "weights_origin": "checkpoint", "status": "ok", "route": route}
+    data = {"data": "$a_b_c$.txt", "window": 512, "windows": 2, "lengths": "128x1024", "device": "card"}
+    names = ("cache", "page_size", "kv_bytes_per_token", "kl", "us_per_call")
+    return pd.DataFrame([shared | data | dict(zip(names, row, strict=True)) for row in rows])
+
+
+ROWS = [
+    ("bf16", 16, 2048, 0.0, 100.0),
+    ("fp8", 16, 1024, 0.004, 125.0),
+    ("bf16", 64, 2048, 0.0, 80.0),
+    ("fp8", 64, 1024, 0.004, 40.0),
+]
+
+
+def test_a_smaller_cache_that_is_slower_shows_beside_the_baseline_of_its_own_settings():
+    lines = [line.split() for line in summary(compared("hopper", *ROWS)).splitlines()]
+    assert ["fp8", "16", "1,024", "0.004000", "125.0", "0.80x"] in lines
+    assert ["fp8", "64", "1,024", "0.004000", "40.0", "2.00x"] in lines
+
+
+def test_times_of_the_reference_route_rank_nothing():
+    frame = compared("reference", *ROWS)
+    assert "vs bf16" not in summary(frame)
+    assert "do not rank formats" in summary(frame)
+    assert len(plot_formats(frame).axes) == 2
+
+
+def test_the_plot_draws_size_loss_and_speed(tmp_path):
+    figure = plot_formats(compared("hopper", *ROWS))
+    size, loss, speed = ([bar.get_x() + bar.get_width() for bar in ax.patches] for ax in figure.axes)
+    assert size == [2, 1, 2, 1]
+    assert loss[1::2] == pytest.approx([0.004, 0.004])
+    assert speed == [1, 0.8, 1, 2]
+    figure.savefig(tmp_path / "plot.png")  # the dollar signs of the file's name are not a formula
+
+
+def test_random_weights_and_failures_are_pointed_out():
+    frame = compared("reference", *ROWS).assign(weights_origin="random", status=["ok", "ok", "ok", "oom"])
+    assert "The weights are random" in summary(frame)
+    assert "1 more failed" in summary(frame)
+    assert "random weights" in plot_formats(frame).get_suptitle()
