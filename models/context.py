@@ -1,0 +1,55 @@
+"""What a layer needs from whoever runs it, and the plain way to provide that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from models.config import AttentionConfig
+
+type Queries = Float[Array, "spans width heads dim"]
+type Keys = Float[Array, "spans width kv_heads dim"]
+
+
+class Context(Protocol):
+    """Where the rows are and how they see the past. The engine's context reads and writes pages."""
+
+    @property
+    def positions(self) -> Int[Array, "spans width"]: ...
+
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+        """Applies a function that treats each row of [spans, width, ...] arrays on its own."""
+        ...
+
+    def attend(self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: Any) -> tuple[Queries, Any]:
+        """Causal attention, and the layer's state with these keys and values in it."""
+        ...
+
+
+@dataclass(frozen=True)
+class Cacheless:
+    """Each span is a whole sequence. Differentiable, and it keeps no state."""
+
+    positions: Int[Array, "spans width"]
+
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+        return function(*arrays)
+
+    def attend(self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: None) -> tuple[Queries, None]:
+        k, v = k.astype(jnp.float32), v.astype(jnp.float32)
+
+        def column(query: Float[Array, "spans heads dim"], position: Int[Array, " spans"]) -> Array:
+            grouped = query.reshape(len(query), config.kv_heads, -1, config.head_dim)
+            scores = config.scale * jnp.einsum("shgd,sthd->shgt", grouped, k, precision="highest")
+            age = (position[:, None] - self.positions)[:, None, None]
+            visible = (age >= 0) & (age < (config.window or jnp.inf))
+            weights = jax.nn.softmax(scores, where=visible)
+            return jnp.einsum("shgt,sthd->shgd", weights, v, precision="highest").reshape(query.shape)
+
+        # A block of queries at a time, so that the scores take memory in proportion to the length, not its square.
+        out = lax.map(lambda pair: column(*pair), (q.swapaxes(0, 1), self.positions.T), batch_size=256)
+        return out.swapaxes(0, 1).astype(q.dtype), None
