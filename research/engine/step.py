@@ -1,0 +1,117 @@
+"""`step(weights, state, batch) -> (outputs, state)`: decode, prefill and scoring are all this one call."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from models import Decoder
+from pallas_kernels.attention import Attention, Batch, PagedCache
+from research.engine.batch import LATEST, NO_SLOT, SLOTS, StepBatch
+from research.engine.paged import Paged, in_tiles
+from research.engine.sampling import sample
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Flat:
+    """A module as plain leaves. Walking NNX modules at every dispatch would take longer than a GPU's step."""
+
+    leaves: list[Array]
+    structure: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: nnx.Module) -> Self:
+        return cls(*jax.tree.flatten(module))
+
+    def module(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+
+class Weights(NamedTuple):
+    vocabulary: Flat
+    layers: tuple[Flat, ...]
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> Self:
+        """Shares the decoder's arrays."""
+        return cls(Flat.of(decoder.vocabulary), tuple(Flat.of(layer) for layer in decoder.layers))
+
+
+class State(NamedTuple):
+    """Donated to each step: use only the state that the step returns."""
+
+    pools: tuple[PagedCache, ...]
+    latest: Int[Array, " slots"]
+
+    @classmethod
+    def of(cls, pools: Iterable[PagedCache]) -> Self:
+        return cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32))
+
+
+class Outputs(NamedTuple):
+    tokens: Int[Array, " spans"]
+    """The token that follows each span that has a slot."""
+    hidden: Float[Array, "spans width hidden"]
+    """The last layer's output."""
+
+
+type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]
+
+
+def make_step(attentions: Sequence[Attention]) -> Step:
+    """A step for a model whose layers use these attention functions.
+
+    On a GPU it is one program with its layers unrolled. On a CPU a launch costs nothing beside a layer's work, while
+    compiling thirty copies of a layer takes long, so there each part is a program that all like layers share.
+    """
+    step = functools.partial(_step, tuple(attentions))
+    return step if jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
+
+
+def _step(attentions: tuple[Attention, ...], weights: Weights, state: State, batch: StepBatch) -> tuple[Outputs, State]:
+    x, pools = _embed(weights.vocabulary, batch.tokens, batch.slots, state.latest), []
+    for attention, layer, pool in zip(attentions, weights.layers, state.pools, strict=True):
+        x, pool = _layer(attention, layer, pool, x, batch.spans)
+        pools.append(pool)
+    invariant = attentions[0].route == "reference"
+    tokens, latest = _choose(invariant, weights.vocabulary, state.latest, x, batch)
+    return Outputs(tokens, x), State(tuple(pools), latest)
+
+
+@jax.jit
+def _embed(
+    vocabulary: Flat, tokens: Int[Array, "spans width"], slots: Int[Array, " spans"], latest: Int[Array, " slots"]
+) -> Float[Array, "spans width hidden"]:
+    return vocabulary.module().embed(jnp.where(tokens == LATEST, latest[slots][:, None], tokens))
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def _layer(
+    attention: Attention, layer: Flat, pool: PagedCache, x: Float[Array, "spans width hidden"], spans: Batch
+) -> tuple[Float[Array, "spans width hidden"], PagedCache]:
+    return layer.module()(x, pool, Paged(spans, x.shape[1], attention))
+
+
+@jax.jit(static_argnums=0, donate_argnums=2)
+def _choose(
+    invariant: bool,
+    vocabulary: Flat,
+    latest: Int[Array, " slots"],
+    x: Float[Array, "spans width hidden"],
+    batch: StepBatch,
+) -> tuple[Int[Array, " spans"], Int[Array, " slots"]]:
+    last = jnp.maximum(batch.spans.rows - 1, 0)
+    x, positions = x[jnp.arange(len(x)), last], batch.spans.starts + last
+    to_logits = vocabulary.module().logits
+    if invariant:
+        live = jnp.asarray(batch.slots != NO_SLOT)
+        tokens = in_tiles(sample, live, (in_tiles(to_logits, live, (x,)), positions, batch.sampling), tile=1)
+    else:
+        tokens = sample(to_logits(x), positions, batch.sampling)
+    return tokens, latest.at[batch.slots].set(tokens, mode="drop")

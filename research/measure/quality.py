@@ -1,0 +1,113 @@
+"""What a cache format costs in prediction quality. Every token is scored through the pages."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.errors import InputError
+from research.engine import Engine
+from research.engine.batch import PREFILL_SPANS, SPAN_ROWS, Span, pack
+from research.engine.pages import pages_for
+from research.engine.step import Flat
+
+type Progress = Callable[[int], object]
+"""Called with the number of tokens just finished. The calls of one measurement add up to `windows.size`."""
+type Windows = Int[np.ndarray, "windows tokens"] | Sequence[Sequence[int]]
+
+_CHUNK = PREFILL_SPANS * SPAN_ROWS
+_LOGIT_ROWS = 128  # Logits are the largest arrays here, so only this many rows of them exist at once.
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Means over all predicted tokens: each window's tokens but its first."""
+
+    perplexity: float
+    baseline_perplexity: float
+    kl: float
+    """KL(baseline ‖ this cache) of the next-token distribution, in nats."""
+    top1_agreement: float
+    tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A run with the unquantized cache. It keeps hidden states, which are far smaller than logits."""
+
+    engine: Engine
+    windows: Int[np.ndarray, "windows tokens"]
+    hidden: list[Float[np.ndarray, "tokens hidden"]]
+
+
+def measure_baseline(engine: Engine, windows: Windows, progress: Progress | None = None) -> Baseline:
+    """Runs the engine's model with `cache=f32`. One baseline serves every format on the same weights."""
+    windows = _checked(windows, engine.model.config.vocab)
+    engine = engine.replace(cache="f32", tiles=None, route="reference" if engine.route == "reference" else "auto")
+    return Baseline(engine, windows, [hidden_states(engine, window, progress) for window in windows])
+
+
+def measure_quality(engine: Engine, baseline: Baseline, progress: Progress | None = None) -> Quality:
+    """Scores the baseline's windows with the engine's cache."""
+    if engine.model is not baseline.engine.model:
+        raise InputError("the baseline is of other weights; make the engines of one comparison with Engine.replace")
+    is_baseline = (engine.layouts, engine.attentions) == (baseline.engine.layouts, baseline.engine.attentions)
+    sums = np.zeros(4)
+    for window, expected in zip(baseline.windows, baseline.hidden, strict=True):
+        hidden = expected if is_baseline else hidden_states(engine, window, progress)
+        predicted = len(window) - 1
+        for start in range(0, predicted, _LOGIT_ROWS):
+            rows = np.minimum(np.arange(start, start + _LOGIT_ROWS), predicted - 1)
+            scores = _score(engine.weights.vocabulary, hidden[rows], expected[rows], window[rows + 1])
+            sums += np.asarray(scores, np.float64)[:, : predicted - start].sum(axis=1)
+        if is_baseline and progress:
+            progress(len(window))
+    tokens = baseline.windows[:, 1:].size
+    loss, baseline_loss, kl, agreement = sums / tokens
+    return Quality(float(np.exp(loss)), float(np.exp(baseline_loss)), float(kl), float(agreement), tokens)
+
+
+def hidden_states(
+    engine: Engine, ids: Int[np.ndarray, " tokens"], progress: Progress | None = None
+) -> Float[np.ndarray, "tokens hidden"]:
+    """The last layer's output for one sequence, prefilled in chunks into a pool of its own."""
+    pages = np.arange(pages_for(len(ids), engine.page_size), dtype=np.int32)
+    state, chunks = engine.empty_state(len(pages)), []
+    for first in range(0, len(ids), _CHUNK):
+        last = min(first + _CHUNK, len(ids))
+        spans = [Span(ids[i : i + SPAN_ROWS].tolist(), i, pages) for i in range(first, last, SPAN_ROWS)]
+        outputs, state = engine.step(engine.weights, state, pack(spans, SPAN_ROWS, len(pages)))
+        chunks.append(np.asarray(outputs.hidden).reshape(-1, engine.model.config.hidden)[: last - first])
+        if progress:
+            progress(last - first)
+    return np.concatenate(chunks)
+
+
+@jax.jit
+def _score(
+    vocabulary: Flat,
+    hidden: Float[Array, "rows hidden"],
+    expected: Float[Array, "rows hidden"],
+    targets: Int[Array, " rows"],
+) -> Float[Array, "4 rows"]:
+    """Per row: the loss, the baseline's loss, the divergence, and whether the best tokens agree."""
+    ours, theirs = (jax.nn.log_softmax(vocabulary.module().logits(x)) for x in (hidden, expected))
+    rows = jnp.arange(len(targets))
+    kl = jnp.sum(jnp.exp(theirs) * (theirs - ours), axis=-1)
+    return jnp.stack([-ours[rows, targets], -theirs[rows, targets], kl, ours.argmax(-1) == theirs.argmax(-1)])
+
+
+def _checked(windows: Windows, vocab: int) -> Int[np.ndarray, "windows tokens"]:
+    rule = "windows must be one or more runs of token ids, of one length and at least 2 tokens each"
+    try:
+        ids = np.asarray(windows)
+    except ValueError:
+        raise InputError(rule) from None
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or len(ids) < 1 or ids.shape[1] < 2:
+        raise InputError(f"{rule}; got {ids.dtype} of shape {ids.shape}")
+    if (outside := ids[(ids < 0) | (ids >= vocab)]).size:
+        raise InputError(f"the windows have id {outside[0]}, outside the vocabulary (0 to {vocab - 1})")
+    return ids.astype(np.int32)
