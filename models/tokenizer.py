@@ -56,6 +56,10 @@ class Tokenizer:
 
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
         """`special_tokens` adds those that the model expects around a prompt, such as Llama's start token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:  # How Python passes on command-line bytes that it could not decode.
+            raise InputError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from None
         return self.backend.encode(text, add_special_tokens=special_tokens).ids
 
     def decode(self, ids: Sequence[int]) -> str:

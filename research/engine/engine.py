@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Literal, Self
 
+import jax
 import numpy as np
 
 from models import Model, ModelConfig, Tokenizer, load_config, load_model
@@ -18,7 +19,7 @@ from research.engine.sampling import Sampling, request_key, require_count
 from research.engine.scheduler import Request, Scheduler
 from research.engine.step import State, Weights, make_step
 
-type Prompt = str | Sequence[int] | np.ndarray
+type Prompt = str | Sequence[int] | np.ndarray | jax.Array
 
 
 @dataclass(frozen=True)
@@ -171,10 +172,11 @@ class Engine:
             raise InputError("prompts must be a list; for one prompt, write [prompt]")
         require_count("max_new_tokens", max_new_tokens)
         sampling = Sampling(temperature, top_k, top_p)
-        encoded = [self._encode(f"prompt {i}", prompt, max_new_tokens, chat) for i, prompt in enumerate(prompts)]
-        seeds = (
-            list(seed) if isinstance(seed, Iterable) else [self.settings.seed if seed is None else seed] * len(encoded)
-        )
+        encoded = [self._encode(f"prompt {i}", prompt, chat) for i, prompt in enumerate(prompts)]
+        for i, ids in enumerate(encoded):
+            self._check(f"prompt {i}", ids, max_new_tokens)
+        seed = self.settings.seed if seed is None else seed
+        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(encoded)
         if len(seeds) != len(encoded):
             raise InputError(f"{len(seeds)} seeds for {len(encoded)} prompts; give one for all or one for each")
         requests = [
@@ -201,18 +203,19 @@ class Engine:
             unread = dispatched
         self._state = state
 
-    def _encode(self, label: str, prompt: Prompt, max_new_tokens: int, chat: bool) -> list[int]:
+    def _encode(self, label: str, prompt: Prompt, chat: bool) -> list[int]:
         if isinstance(prompt, str):
-            if chat and prompt:
-                ids = self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
-            else:
-                ids = self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
-        elif chat:
+            if chat and prompt:  # The template writes its own start token.
+                return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
+            return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
+        if chat:
             raise InputError(f"{label} is not text, which chat=True needs")
-        else:
-            ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not isinstance(ids, Sequence) or not all(isinstance(token, Integral) for token in ids):
+        ids = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
+        if not isinstance(ids, list | tuple | range) or not all(isinstance(token, Integral) for token in ids):
             raise InputError(f"{label} must be text or a list of token ids")
+        return [int(token) for token in ids]
+
+    def _check(self, label: str, ids: Sequence[int], max_new_tokens: int) -> None:
         if not ids:
             raise InputError(f"{label} is empty; give at least one token")
         config = self.model.config
@@ -224,7 +227,6 @@ class Engine:
             raise InputError(f"{need}, but {self.model_name} has {config.max_positions}; shorten it or max_new_tokens")
         if needed > self.max_tokens:
             raise InputError(f"{need}, but the pool holds {self.max_tokens}; raise max_tokens or shorten the request")
-        return [int(token) for token in ids]
 
     def _answer(self, request: Request) -> Answer:
         assert request.finish is not None
