@@ -61,6 +61,8 @@ def _attend_span(
         return out, new_peak, total * decay + weights.sum(-1, keepdims=True)
 
     zero = jnp.zeros_like(q[..., :1])
-    out, _, total = lax.fori_loop(first // _BLOCK, -(-end // _BLOCK), add_block, (jnp.zeros_like(q), zero + _MASKED, zero))
+    out, _, total = lax.fori_loop(
+        first // _BLOCK, -(-end // _BLOCK), add_block, (jnp.zeros_like(q), zero + _MASKED, zero)
+    )
     out = (out / jnp.maximum(total, 1)).reshape(kv_heads, MAX_WIDTH, -1, shape[-1]).swapaxes(0, 1).reshape(shape)
     return format.value.transform.undo(out) if format.value.transform else out

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention import reference
+from pallas_kernels.attention import hopper, reference
 from pallas_kernels.attention.batch import MAX_WIDTH, Batch
 from pallas_kernels.attention.cache import PagedCache, PageLayout
 from pallas_kernels.attention.tiles import Tiles
@@ -41,11 +41,15 @@ class Attention:
             raise InputError(f"queries {q.shape} need {len(batch.rows)} spans and head dim {cache.layout.head_dim}")
         if window is not None and window < 1:
             raise InputError(f"a window of {window} tokens is empty; give at least 1, or none")
+        if self.route == "hopper":
+            return hopper.attend(q, cache, batch, scale=scale, window=window, tiles=self.tiles)
         return reference.attend(q, cache, batch, scale=scale, window=window)
 
     def check(self, layout: PageLayout, heads: int) -> None:
         if heads < 1 or heads % layout.kv_heads:
             raise InputError(f"{heads} query heads cannot share {layout.kv_heads} KV heads; choose a multiple")
+        if self.route == "hopper":
+            hopper.check(layout, heads, self.tiles)
 
 
 def select_attention(route: str, layout: PageLayout, heads: int, tiles: Tiles | None = None) -> Attention:

@@ -1,0 +1,78 @@
+"""The second kernel: one thread block per query row weighs its partial results and undoes the values' rotation."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.attention.hopper.partials import UNSEEN, Partials
+from pallas_kernels.attention.hopper.plan import Unit
+from pallas_kernels.attention.hopper.shape import Shape
+from pallas_kernels.formats import Hadamard
+from pallas_kernels.mosaic import memory, rows, sync
+from pallas_kernels.mosaic.inline import Ref
+
+
+def merge(
+    partials: Partials, units: Int32[Array, "units+1 7"], like: jax.ShapeDtypeStruct, *, shape: Shape
+) -> Float[Array, "spans width heads dim"]:
+    spans, width, heads, dim = like.shape
+    # The time goes in waiting for loads, so ask for all the slots that a unit is likely to have at once.
+    chunk = 4 * min(-(-shape.workers // (len(units) - 1)) + 1, 17 * 128 // max(dim, 128))
+
+    def merge_partials(outs: Ref, log_totals: Ref, units: Ref, result: Ref, scratch: Ref) -> None:
+        span, row, head = (lax.axis_index(name) for name in ("span", "row", "head"))
+        index = span * shape.layout.kv_heads + lax.div(head, shape.group)
+        column = row * shape.group + lax.rem(head, shape.group)
+        sync.follow_previous_launch()
+        unit = Unit(*(units[index, i] for i in range(len(Unit._fields))))
+        slots = jnp.where(row < unit.rows, unit.slots, 0)
+
+        def add_chunk(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            """Each warp keeps its own sums, over every fourth slot."""
+            out, peak, total = carry
+            slot = step * chunk + rows.row_numbers(chunk)
+            vector = (unit.first_slot + jnp.minimum(slot, slots - 1)) * shape.live + column
+            logs = jnp.where(slot < slots, memory.gather(log_totals, vector, rows.PER_ROW), -jnp.inf)
+            parts = memory.gather(outs, rows.spread(vector * dim, dim) + rows.iota((chunk, dim), 1), rows.LAYOUT)
+            turns = [slice(i, i + 4) for i in range(0, chunk, 4)]
+            new_peak = peak
+            for turn in turns:
+                new_peak = jnp.maximum(new_peak, logs[turn])
+            decay = jnp.exp2(peak - new_peak)
+            out, total = out * rows.spread(decay, dim), total * decay
+            for turn in turns:
+                weight = jnp.exp2(logs[turn] - new_peak)
+                out, total = out + parts[turn] * rows.spread(weight, dim), total + weight
+            return out, new_peak, total
+
+        def across_warps(op: str, x: Array) -> Array:
+            reduced = sync.reduce_columns(op, x, scratch, rows.LAYOUT)
+            return plgpu.layout_cast(lax.broadcast_in_dim(reduced, x.shape, [1]), rows.LAYOUT)
+
+        zero = plgpu.layout_cast(jnp.zeros(4, jnp.float32), rows.PER_ROW)
+        out, peak, total = lax.fori_loop(
+            0, lax.div(slots + chunk - 1, chunk), add_chunk, (rows.spread(zero, dim), zero + UNSEEN, zero)
+        )
+        peak, total = rows.spread(peak, rows.LANES), rows.spread(total, rows.LANES)
+        share = jnp.exp2(peak - across_warps("max", peak))
+        sums = across_warps(
+            "add", jnp.concatenate([out, total], 1) * jnp.concatenate([share] * (dim // rows.LANES + 1), 1)
+        )
+        out = sums[:, :dim] * jnp.concatenate([1 / jnp.maximum(sums[:, dim:], 1)] * (dim // rows.LANES), 1)
+        if isinstance(shape.layout.format.value.transform, Hadamard):
+            out = rows.hadamard(out)
+        first_warp = rows.iota((4, dim), 0) == 0
+        memory.scatter(
+            result.at[span, row, head], rows.iota((4, dim), 1), out.astype(like.dtype), first_warp, rows.LAYOUT
+        )
+
+    return plgpu.kernel(
+        merge_partials,
+        out_type=like,
+        scratch_types=[plgpu.SMEM((128 * (dim // rows.LANES + 1),), jnp.float32)],
+        grid=(width, heads, spans),
+        grid_names=("row", "head", "span"),
+        compiler_params=sync.PARAMS,
+    )(*partials, units)

@@ -1,0 +1,267 @@
+"""The main kernel: every warpgroup streams its run of blocks and leaves one partial result per unit that it met.
+
+Scores are `[tokens, query rows]` and outputs `[channels, query rows]`, so a column is a query row. Softmax runs in
+base 2 against a per-column `shift` that only moves when a score outgrows it, which spares most blocks the
+cross-warp maximum and the rescaling.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32, Shaped
+
+from pallas_kernels.attention.cache import RECORD, PagedCache
+from pallas_kernels.attention.hopper.plan import Plan, Unit
+from pallas_kernels.attention.hopper.shape import Shape
+from pallas_kernels.formats import Hadamard
+from pallas_kernels.mosaic import memory, rows, sync
+from pallas_kernels.mosaic.inline import Ref
+from pallas_kernels.mosaic.ring import Ring
+
+_TILE = plgpu.Layout.WGMMA
+_CEILING = 15.0  # weights up to 2**15 are finite in float16
+_FRESH = 6.0  # where a new shift puts the largest score: small weights keep their bits, and there is room to grow
+UNSEEN = -1e30  # the shift of a column that has seen no key; finite, so that it gives weight 0 and no NaN
+
+
+class Partials(NamedTuple):
+    out: Float32[Array, "slots live dim"]
+    log_total: Float32[Array, "slots live"]
+
+
+class _Softmax(NamedTuple):
+    out: Float32[Array, "channels columns"]
+    shift: Float32[Array, " columns"]
+    total: Float32[Array, "64 columns"]  # summed over rows at the end
+
+
+class _Worker(NamedTuple):
+    """What one warpgroup works with."""
+
+    shape: Shape
+    scale: float
+    window: int | None
+    q: Ref
+    pool: Ref
+    tables: Ref
+    partials: Partials
+    ring: Ring
+    q_smem: Ref
+    p_smem: Ref
+    scratch: Ref
+
+
+def partials(
+    q: Float[Array, "spans width heads dim"],
+    cache: PagedCache,
+    tables: Int32[Array, "spans pages"],
+    plan: Plan,
+    *,
+    shape: Shape,
+    scale: float,
+    window: int | None,
+) -> Partials:
+    dim, copies = shape.layout.head_dim, shape.block // shape.copy_tokens
+
+    def paged_attention(
+        q: Ref, pool: Ref, tables: Ref, units: Ref, workers: Ref, out: Ref, log_total: Ref, *smem: Ref
+    ) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+        ring, own = Ring(*smem[:2], warpgroup, shape.stages, copies), (ref.at[warpgroup] for ref in smem[2:])
+        worker = _Worker(shape, scale, window, q, pool, tables, Partials(out, log_total), ring, *own)
+        worker.ring.open()
+        sync.follow_previous_launch()
+        # Neighbouring runs go to different SMs, so that a small batch spreads out too.
+        _walk(worker, warpgroup * shape.ctas + lax.axis_index("cta"), Plan(units, workers))
+
+    def operand(columns: int, dtype: jax.typing.DTypeLike) -> pl.MemoryRef:
+        return plgpu.SMEM(
+            (shape.warpgroups, shape.columns, columns), dtype, transforms=memory.operand_transforms(columns)
+        )
+
+    slots = shape.workers + len(plan.units)
+    return Partials(
+        *plgpu.kernel(
+            paged_attention,
+            out_type=(
+                jax.ShapeDtypeStruct((slots, shape.live, dim), jnp.float32),
+                jax.ShapeDtypeStruct((slots, shape.live), jnp.float32),
+            ),
+            scratch_types=(
+                *Ring.scratch(shape.warpgroups, shape.stages, shape.block // RECORD, shape.layout.record_words, copies),
+                operand(dim, shape.keys.widener.dtype),
+                operand(shape.block, shape.values.widener.dtype),
+                plgpu.SMEM((shape.warpgroups, sync.REDUCTION_SCRATCH), jnp.float32),
+            ),
+            grid=(shape.ctas,),
+            grid_names=("cta",),
+            num_threads=shape.warpgroups,
+            thread_name="warpgroup",
+            compiler_params=sync.PARAMS,
+        )(q, cache.words, tables, *plan)
+    )
+
+
+def _walk(worker: _Worker, number: Int32[Array, ""], plan: Plan) -> None:
+    """Attends to this worker's share of each unit that its run touches."""
+    run, index, *fields = (plan.workers[number, i] for i in range(plan.workers.shape[1]))
+    low, high = number * run, (number + 1) * run
+
+    def next_unit(carry: tuple[Array, Unit, Array]) -> tuple[Array, Unit, Array]:
+        index, unit, filled = carry
+        following = Unit(*(plan.units[index + 1, i] for i in range(len(unit))))
+        skipped = jnp.maximum(low - unit.begin, 0)
+        count = jnp.maximum(jnp.minimum(high - unit.begin, unit.blocks) - skipped, 0)
+        pl.when(count > 0)(
+            lambda: _attend(worker, index, unit, unit.first_block + skipped, count, filled, number + index)
+        )
+        return index + 1, following, filled + count
+
+    lax.while_loop(lambda carry: carry[1].begin < high, next_unit, (index, Unit(*fields), jnp.int32(0)))
+
+
+def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Array, filled: Array, slot: Array) -> None:
+    """`count` blocks of one unit from block `first` on, into partial result `slot`, after `filled` earlier blocks."""
+    shape, ring, layout = worker.shape, worker.ring, worker.shape.layout
+    span, head = _divmod(index, layout.kv_heads)
+    end = unit.start + unit.rows
+    oldest = jnp.maximum(unit.start - worker.window + 1, 0) if worker.window else jnp.int32(0)
+
+    def look_up(step: Array | int) -> tuple[Array, Array]:
+        """Each copy's page and first token in it. Copies outside the visible tokens repeat a visible one."""
+        token = (first + step) * shape.block + rows.row_numbers(-(-ring.copies // 4) * 4) * shape.copy_tokens
+        entry, within = _divmod(jnp.minimum(jnp.maximum(token, oldest), end - 1) & -shape.copy_tokens, layout.page_size)
+        return memory.gather(worker.tables.at[span], entry, rows.PER_ROW), within
+
+    def fetch(step: Array | int, page: Array, within: Array) -> None:
+        @pl.when(step < count)
+        def _() -> None:
+            record = (page * layout.kv_heads + head) * (layout.page_size // RECORD) + _divmod(within, RECORD)[0]
+            ring.fill(filled + step, worker.pool, record)
+
+    def add_block(step: Array, state: _Softmax) -> _Softmax:
+        upcoming = look_up(step + shape.stages)  # early, so that its latency hides behind the arithmetic
+        records = ring.wait(filled + step)
+        scores, value_scales = _scores(worker, records)
+        values = shape.values.load(records)
+
+        at = (first + step) * shape.block
+        inner = at + shape.block <= unit.start + 1
+        if worker.window:
+            inner &= at >= end - worker.window
+        scores, values = lax.cond(
+            inner,
+            lambda: (scores, values),
+            lambda: (_mask(worker, scores, unit.start - at, unit.rows), values.only(oldest - at, end - at)),
+        )
+        # The vote is also the barrier after which no warp still multiplies by the last block's weights.
+        outgrown = sync.anywhere(scores - _spread(state.shift, 1, scores) > _CEILING, _TILE)
+        state = lax.cond(outgrown, lambda: _reshift(worker, state, scores), lambda: state)
+
+        weights = jnp.exp2(scores - _spread(state.shift, 1, scores))
+        worker.p_smem.transpose((1, 0))[...] = weights.astype(worker.p_smem.dtype)
+        if value_scales is not None:
+            weights *= _spread(1 / value_scales, 0, weights)
+        total = sum((weights[i : i + 64] for i in range(0, shape.block, 64)), start=state.total)
+        operand = shape.values.widen(values)
+        plgpu.commit_smem()  # every warp has written its weights, and read its records
+        fetch(step + shape.stages, *upcoming)
+        return _Softmax(_multiply_add(state.out, operand, worker.p_smem), state.shift, total)
+
+    sources = [look_up(step) for step in range(shape.stages)]
+    queries = _load_queries(worker, span, head, unit.rows)
+    for step, source in enumerate(sources):
+        fetch(step, *source)
+    _store_queries(worker, queries)
+    shift = plgpu.layout_cast(jnp.full((shape.columns,), UNSEEN, jnp.float32), _TILE.reduce(0))
+    state = _Softmax(_zeros(shape.values.height, shape.columns), shift, _zeros(64, shape.columns))
+    _store_partial(worker, lax.fori_loop(0, count, add_block, state), slot)
+
+
+def _load_queries(worker: _Worker, span: Array, head: Array, live_rows: Array) -> Float[Array, "columns dim"]:
+    """Padding and dead rows repeat the last live row, so that they never move a shift."""
+    shape, (_, _, heads, dim) = worker.shape, worker.q.shape
+    row, member = _divmod(rows.row_numbers(shape.columns), shape.group)
+    vector = jnp.minimum(row, live_rows - 1) * heads + head * shape.group + member
+    return memory.gather(
+        worker.q.at[span], rows.spread(vector * dim, dim) + rows.iota((shape.columns, dim), 1), rows.LAYOUT
+    )
+
+
+def _store_queries(worker: _Worker, queries: Float[Array, "columns dim"]) -> None:
+    queries, dtype = queries.astype(jnp.float32), worker.q_smem.dtype
+    if isinstance(worker.shape.layout.format.key.transform, Hadamard):
+        queries = rows.hadamard(queries)
+    if dtype == jnp.float16:
+        queries = jnp.clip(queries, -65504.0, 65504.0)
+    memory.store_operand(worker.q_smem, queries.astype(dtype), rows.LAYOUT)
+    plgpu.commit_smem()
+
+
+def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block columns"], Float32[Array, " block"] | None]:
+    """Base-2 scores. A token's value scale joins them as an exponent, so that float16 weights keep their range."""
+    keys, values = worker.shape.keys, worker.shape.values
+    scores = _multiply_add(_zeros(keys.block, worker.shape.columns), keys.widen(keys.load(records)), worker.q_smem)
+    factor = worker.scale * math.log2(math.e) / keys.widener.gain
+    key_scales, value_scales = keys.token_scales(records), values.token_scales(records)
+    scores *= factor if key_scales is None else _spread(key_scales * factor, 0, scores)
+    if value_scales is None:
+        return scores, None
+    value_scales = jnp.where(value_scales > 0, value_scales, 2.0**-40)  # also for the NaN of an unwritten slot
+    return scores + _spread(jnp.log2(value_scales), 0, scores), value_scales
+
+
+def _mask(worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array) -> Array:
+    """`start` is the span's first position, counted from the block's."""
+    row = jnp.minimum(_divmod(_iota(scores, 1), worker.shape.group)[0], live_rows - 1)
+    behind = start + row - _iota(scores, 0)
+    visible = (behind >= 0) & (behind < worker.window) if worker.window else behind >= 0
+    return jnp.where(visible, scores, -jnp.inf)
+
+
+def _reshift(worker: _Worker, state: _Softmax, scores: Float32[Array, "block columns"]) -> _Softmax:
+    shift = jnp.maximum(state.shift, sync.reduce_columns("max", scores, worker.scratch, _TILE) - _FRESH)
+    decay = jnp.exp2(state.shift - shift)
+    return _Softmax(state.out * _spread(decay, 1, state.out), shift, state.total * _spread(decay, 1, state.total))
+
+
+def _store_partial(worker: _Worker, state: _Softmax, slot: Array) -> None:
+    shape, dim = worker.shape, worker.shape.layout.head_dim
+    total = jnp.maximum(sync.reduce_columns("add", state.total, worker.scratch, _TILE), 1e-30)
+    out = state.out * _spread(1 / (total * shape.values.widener.gain), 1, state.out)
+    channel, column = shape.values.channel(_iota(out, 0)), _iota(out, 1)
+    memory.scatter(
+        worker.partials.out.at[slot], column * dim + channel, out, (channel < dim) & (column < shape.live), _TILE
+    )
+    log_total, column = _spread(state.shift + jnp.log2(total), 1, state.total), _iota(state.total, 1)
+    memory.scatter(
+        worker.partials.log_total.at[slot], column, log_total, (_iota(column, 0) == 0) & (column < shape.live), _TILE
+    )
+
+
+def _multiply_add(acc: Float32[Array, "m n"], left: Float[Array, "m k"], right: Ref) -> Float32[Array, "m n"]:
+    """`acc + left @ right.T`"""
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right.transpose((1, 0))))(plgpu.ACC.init(acc))
+
+
+def _zeros(*shape: int) -> Float32[Array, "m n"]:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _TILE)
+
+
+def _iota(like: Shaped[Array, "m n"], axis: int) -> Int32[Array, "m n"]:
+    return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=_TILE)
+
+
+def _spread(vector: Float32[Array, " length"], axis: int, like: Shaped[Array, "m n"]) -> Float32[Array, "m n"]:
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), _TILE)
+
+
+def _divmod(x: Int32[Array, "..."], divisor: int) -> tuple[Int32[Array, "..."], Int32[Array, "..."]]:
+    """For `x >= 0`; unsigned, so that a power of two is one shift."""
+    quotient = lax.div(x.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
+    return quotient, x - quotient * divisor

@@ -1,0 +1,79 @@
+"""The static sizes of one compiled kernel, and their tuned values."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+
+from pallas_kernels.attention.cache import RECORD, PageLayout
+from pallas_kernels.attention.hopper.operands import Operand
+from pallas_kernels.attention.tiles import Tiles
+from pallas_kernels.errors import InputError
+
+_SHARED_BYTES = 227 * 1024
+_H100_SMS = 132  # for lowering without a card
+
+
+def max_columns(head_dim: int) -> int:
+    """Query rows per KV head whose outputs fit a warpgroup's registers."""
+    return 64 if head_dim <= 128 else 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    layout: PageLayout
+    group: int
+    width: int
+    block: int
+    stages: int
+    warpgroups: int
+    ctas: int
+
+    @classmethod
+    def tuned(cls, layout: PageLayout, group: int, width: int, tiles: Tiles) -> "Shape":
+        ctas = tiles.ctas or getattr(jax.devices()[0], "core_count", _H100_SMS)
+        shape = cls(layout, group, width, block=64, stages=1, warpgroups=1, ctas=ctas)
+        narrow = shape.columns * layout.head_dim <= 16 * 128
+        token_bytes = layout.format.bytes_per_token(layout.head_dim)
+        block = tiles.block or (128 if narrow and token_bytes <= 160 and layout.head_dim <= 128 else 64)
+        for warpgroups in [tiles.warpgroups] if tiles.warpgroups else range(4 if narrow else 2, 0, -1):
+            for stages in [tiles.stages] if tiles.stages else (3, 2, 1) if warpgroups == 1 else (3, 2):
+                shape = dataclasses.replace(shape, block=block, stages=stages, warpgroups=warpgroups)
+                if shape.shared_bytes <= _SHARED_BYTES:
+                    return shape
+        raise InputError(
+            f"blocks of {block} {layout.format.name} tokens in {shape.stages} stages for {shape.warpgroups} warpgroups"
+            f" need {shape.shared_bytes} bytes of shared memory, and an SM has {_SHARED_BYTES}; lower one of them"
+        )
+
+    @property
+    def live(self) -> int:
+        """Query rows per KV head."""
+        return self.width * self.group
+
+    @property
+    def columns(self) -> int:
+        return -(-self.live // 8) * 8
+
+    @property
+    def workers(self) -> int:
+        return self.ctas * self.warpgroups
+
+    @property
+    def copy_tokens(self) -> int:
+        return math.gcd(self.block, self.layout.page_size)
+
+    @functools.cached_property
+    def keys(self) -> Operand:
+        return Operand(self.layout.sides[0], self.layout.record_words, self.block, transposed=False)
+
+    @functools.cached_property
+    def values(self) -> Operand:
+        return Operand(self.layout.sides[1], self.layout.record_words, self.block, transposed=True)
+
+    @property
+    def shared_bytes(self) -> int:
+        ring = self.stages * self.block // RECORD * self.layout.record_words
+        operands = self.columns * (self.layout.head_dim + self.block)
+        return self.warpgroups * (2 * (ring + operands) + 1024) + 2048  # reductions; barriers and alignment

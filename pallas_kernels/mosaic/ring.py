@@ -1,0 +1,115 @@
+"""A ring of shared-memory slots that bulk copies fill ahead of their use.
+
+Pallas's own copies come in multiples of 128 bytes and cost an arrival from every thread. These need 16 bytes and
+one arrival per slot, which is what lets 16-token pages of 4-bit codes stream at full speed.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+from jaxtyping import Array, Int32
+
+from pallas_kernels.mosaic import rows
+from pallas_kernels.mosaic.inline import (
+    INPUT,
+    REF,
+    SCALAR,
+    Ref,
+    elements,
+    global_address,
+    i32,
+    inline,
+    interpreting,
+    shared_address,
+    thread_field,
+)
+
+_EVICT_FIRST = 0x12F0000000000000  # L2 policy: each byte is read once
+
+
+class Ring(NamedTuple):
+    """One warpgroup's slots. The `n`-th fill since `open` goes to slot `n % stages`."""
+
+    slots: Ref  # [warpgroups * stages, records, words]
+    barriers: Ref  # one per slot
+    warpgroup: Int32[Array, ""]
+    stages: int
+    copies: int  # per fill
+
+    @staticmethod
+    def scratch(warpgroups: int, stages: int, records: int, words: int, copies: int) -> tuple[Any, Any]:
+        slots = plgpu.SMEM((warpgroups * stages, records, words), jnp.uint16)
+        if interpreting():
+            return slots, plgpu.Barrier(num_arrivals=copies, num_barriers=warpgroups * stages)
+        return slots, plgpu.SMEM((warpgroups * stages, 2), jnp.uint32)
+
+    def open(self) -> None:
+        def emit(barrier: ir.Value) -> None:
+            mgpu.utils.inline_ptx("mbarrier.init.shared.b64 [$0], 1;", shared_address(barrier), predicate=_leader())
+
+        for stage in range(self.stages):
+            inline(emit, lambda _: None, [REF])(self.barriers.at[self.warpgroup * self.stages + stage])
+        plgpu.commit_smem()
+
+    def fill(self, n: Int32[Array, ""], pool: Ref, sources: Int32[Array, " copies"]) -> None:
+        """Starts the copies. Each takes its share of the slot from `pool`, seen as `[records, words]`, at its source.
+
+        A `commit_smem` must lie between the last read of the slot and this.
+        """
+        _, records, words = self.slots.shape
+        records //= self.copies
+        size = 2 * records * words
+
+        def emit(pool: ir.Value, slot: ir.Value, barrier: ir.Value, sources: mgpu.FragmentedArray) -> None:
+            ptx = f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size * self.copies};"
+            mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=_leader())
+            i64, elected = ir.IntegerType.get_signless(64), mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP)
+            for turn, source in enumerate(elements(sources)):
+                copy = arith.addi(thread_field(5, 2), i32(4 * turn))
+                mgpu.utils.inline_ptx(
+                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                    f" [$0], [$1], {size}, [$2], $3;",
+                    arith.addi(shared_address(slot), arith.muli(copy, i32(size))),
+                    global_address(pool, arith.muli(arith.extui(i64, source), mgpu.c(words, i64))),
+                    shared_address(barrier),
+                    mgpu.c(_EVICT_FIRST, i64),
+                    predicate=arith.andi(elected, arith.cmpi(arith.CmpIPredicate.ult, copy, i32(self.copies))),
+                )
+
+        def twin(pool: Ref, slot: Ref, barrier: Ref, sources: Array) -> None:
+            for copy in range(self.copies):
+                *lead, first = (
+                    sources[copy] // math.prod(pool.shape[i + 1 : -1]) % pool.shape[i] for i in range(pool.ndim - 1)
+                )
+                source = pool.at[*lead, pl.ds(first, records)]
+                plgpu.copy_gmem_to_smem(source, slot.at[pl.ds(copy * records, records)], barrier)
+
+        stage = self._stage(n)
+        inline(emit, twin, [INPUT, REF, REF, rows.PER_ROW])(
+            pool, self.slots.at[stage], self.barriers.at[stage], sources
+        )
+
+    def wait(self, n: Int32[Array, ""]) -> Ref:
+        """The slot of the `n`-th fill, once it has arrived."""
+
+        def emit(barrier: ir.Value, parity: mgpu.FragmentedArray) -> None:
+            ptx = "{ .reg .pred done; L${:uid}: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra L${:uid}; }"
+            mgpu.utils.inline_ptx(ptx, shared_address(barrier), *elements(parity))
+
+        stage, parity = self._stage(n), lax.div(n.astype(jnp.uint32), jnp.uint32(self.stages)) & 1
+        inline(emit, lambda barrier, _: plgpu.barrier_wait(barrier), [REF, SCALAR])(self.barriers.at[stage], parity)
+        return self.slots.at[stage]
+
+    def _stage(self, n: Int32[Array, ""]) -> Int32[Array, ""]:
+        return self.warpgroup * self.stages + lax.rem(n.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
+
+
+def _leader() -> ir.Value:
+    return arith.cmpi(arith.CmpIPredicate.eq, thread_field(0, 7), i32(0))

@@ -1,0 +1,58 @@
+"""What the threads of a warpgroup decide together, and how one launch waits for another."""
+
+import functools
+from typing import Literal
+
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+from jaxtyping import Array, Bool, Float32
+
+from pallas_kernels.mosaic.inline import REF, SCALAR, Layout, Ref, elements, inline, interpreting, tile
+
+REDUCTION_SCRATCH = 256
+"""float32 elements that `reduce_columns` needs for each warpgroup."""
+
+PARAMS = plgpu.CompilerParams(
+    approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+)
+
+
+def anywhere(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
+    """`flags.any()`. Also a barrier for the warpgroup."""
+
+    def emit(flags: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        found = mgpu.utils.inline_ptx(
+            "bar.red.or.pred $0, $1, 128, $2;",
+            mgpu.utils.warpgroup_barrier_idx(sync=False),
+            functools.reduce(arith.ori, elements(flags)),
+            result_types=ir.IntegerType.get_signless(1),
+            has_side_effects=True,
+            convergent=True,
+        )
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return inline(emit, jnp.any, [layout], tile((), jnp.bool_, SCALAR))(flags)
+
+
+def reduce_columns(
+    op: Literal["max", "add"], x: Float32[Array, "rows columns"], scratch: Ref, layout: Layout
+) -> Float32[Array, " columns"]:
+    """Reduces over rows, and so across warps. Pallas's own would share one scratch between all warpgroups."""
+
+    def emit(x: mgpu.FragmentedArray, scratch: ir.Value) -> mgpu.FragmentedArray:
+        return x.reduce(op, 0, scratch=scratch)
+
+    def twin(x: Array, _: Ref) -> Array:
+        return x.max(0) if op == "max" else x.sum(0)
+
+    return inline(emit, twin, [layout, REF], tile(x.shape[1:], x.dtype, layout.reduce(0)))(x, scratch)
+
+
+def follow_previous_launch() -> None:
+    """Waits for the launch before this one, and lets the next start its own wait. Call before any global access."""
+    if not interpreting():
+        plgpu.griddepcontrol_wait()
+        plgpu.griddepcontrol_launch_dependents()

@@ -1,0 +1,160 @@
+"""One attention call alone: its time on a workload, and its error on a real model's activations."""
+
+import dataclasses
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pallas_kernels.attention import Batch, PagedCache, PageLayout, Tiles, select_attention
+from pallas_kernels.attention.batch import MAX_WIDTH
+from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
+from pallas_kernels.errors import InputError
+from pallas_kernels.formats import CacheFormat, get_format
+from research.measure import roofline, timing
+from research.measure.capture import Capture
+
+COLD_BYTES = 400e6
+"""Bytes read between two uses of a pool on a GPU: eight times an H100's L2."""
+_CALLS = 64
+_MOST_POOLS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Sequences of these lengths, each attended to by its last `rows` tokens."""
+
+    lengths: tuple[int, ...]
+    rows: int = 1
+    heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.rows <= MAX_WIDTH:
+            raise InputError(f"attention cannot take {self.rows} query rows; choose from 1 to {MAX_WIDTH}")
+        if not self.lengths or min(self.lengths) < self.rows:
+            raise InputError(f"every sequence needs {self.rows} tokens or more, one per query row: {self.lengths}")
+        if self.window is not None and self.window < 1:
+            raise InputError(f"a window of {self.window} tokens is empty; give at least 1, or none")
+
+    @property
+    def tokens_read(self) -> int:
+        return sum(min(length, self.window + self.rows - 1) if self.window else length for length in self.lengths)
+
+    @property
+    def flops(self) -> int:
+        seen = (min(length - row, self.window or length) for length in self.lengths for row in range(self.rows))
+        return 4 * sum(seen) * self.heads * self.head_dim
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionTiming:
+    route: str
+    kernel: str
+    us_per_call: float
+    us_spread: float
+    compile_s: float
+    bytes: int
+    """Codes and scales that a call must read."""
+    flops: int
+    tb_per_s: float
+    roofline_fraction: float
+    relative_error: float
+    """Against float64 on the stored codes: the worse of the first and the last sequence."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerError:
+    layer: int
+    route: str
+    kernel: str
+    relative_error: float
+    """The kernel's own: against float64 on the stored codes."""
+    quantization_error: float
+    """The format's own: float64 on the stored codes against float64 on the captured keys and values."""
+
+
+def pools_for_cold_cache(bytes_per_call: int) -> int:
+    """How many pools, read in turn, push each other out of L2. Below about 1.6 MB a call, some of it stays."""
+    return min(1 + int(np.ceil(COLD_BYTES / bytes_per_call)), _MOST_POOLS)
+
+
+def time_attention(
+    workload: Workload,
+    format: str | CacheFormat,
+    page_size: int = 64,
+    route: str = "auto",
+    tiles: Tiles | None = None,
+    seed: int = 0,
+) -> AttentionTiming:
+    """Device time per call, rotations and merge included, on random normal data in shuffled pages.
+
+    One compiled chain feeds each call's output to the next as its query, so that no two overlap, and takes its pools in
+    turn. As in a model's step, the chain plans its work once.
+    """
+    layout = PageLayout(get_format(format), workload.kv_heads, workload.head_dim, page_size)
+    attend = select_attention(route, layout, workload.heads, tiles)
+    problem = _random_problem(workload, layout, seed)
+    moved = workload.tokens_read * layout.page_bytes // page_size
+    on_gpu = jax.default_backend() == "gpu"
+    copies = pools_for_cold_cache(moved) if on_gpu else 1
+    caches = [problem.cache] + [jax.tree.map(jnp.copy, problem.cache) for _ in range(copies - 1)]
+    calls = -(-_CALLS // copies) * copies if attend.route != "reference" else copies
+
+    def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
+        outs = [q]
+        for call in range(calls):
+            outs.append(attend(outs[-1], caches[call % copies], batch, scale=problem.scale, window=problem.window))
+        return outs[1], outs[-1]
+
+    start = time.perf_counter()
+    compiled = jax.jit(chain).lower(problem.q, caches, problem.batch).compile()
+    compile_s = time.perf_counter() - start
+    first = np.asarray(compiled(problem.q, caches, problem.batch)[0])
+    error = max(relative_error(first[span], problem.expected(span)) for span in {0, len(first) - 1})
+    seconds, spread = (x / calls for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch)))
+    return AttentionTiming(
+        route=attend.route,
+        kernel=attend.name,
+        us_per_call=1e6 * seconds,
+        us_spread=1e6 * spread,
+        compile_s=compile_s,
+        bytes=moved,
+        flops=workload.flops,
+        tb_per_s=moved / seconds / 1e12,
+        roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=workload.flops),
+        relative_error=error,
+    )
+
+
+def _random_problem(workload: Workload, layout: PageLayout, seed: int) -> Problem:
+    lengths, rng = np.array(workload.lengths, np.int32), np.random.default_rng(seed)
+    q = rng.standard_normal((len(lengths), workload.rows, workload.heads, workload.head_dim)).astype(jnp.bfloat16)
+    cache = PagedCache.random(layout, int((-(-lengths // layout.page_size)).sum()), jax.random.key(seed))
+    tables = shuffled_tables(workload.lengths, layout.page_size, seed)
+    batch = Batch(*map(jnp.asarray, (tables, lengths - workload.rows, np.full_like(lengths, workload.rows))))
+    return Problem(jnp.asarray(q), cache, batch, workload.head_dim**-0.5, workload.window)
+
+
+def replay_error(
+    capture: Capture, format: str | CacheFormat, page_size: int = 64, route: str = "auto", tiles: Tiles | None = None
+) -> list[LayerError]:
+    """Appends each captured layer's keys and values to a pool, and attends to them with its queries."""
+    _, tokens, kv_heads, dim = capture.keys.shape
+    layout = PageLayout(get_format(format), kv_heads, dim, page_size)
+    attend = select_attention(route, layout, capture.queries.shape[2], tiles)
+    errors = []
+    for layer, q, keys, values in zip(capture.layers, capture.queries, capture.keys, capture.values, strict=True):
+        on_device = (jnp.asarray(x[None]) for x in (q, keys, values))
+        problem = Problem.poisoned(layout, *on_device, lengths=(tokens,), scale=capture.scale)
+        stored, captured = (
+            problem.expected(0),
+            exact_attention(q, keys.swapaxes(0, 1), values.swapaxes(0, 1), scale=capture.scale),
+        )
+        kernel_error = relative_error(np.asarray(problem.run(attend))[0], stored)
+        errors.append(LayerError(layer, attend.route, attend.name, kernel_error, relative_error(stored, captured)))
+    return errors

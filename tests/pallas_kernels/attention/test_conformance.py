@@ -1,0 +1,173 @@
+"""Every format on every route against float64, in shuffled pages whose unwritten slots hold NaN.
+
+The reference route runs anywhere. The Hopper kernels run compiled on a Hopper GPU; elsewhere they are lowered for
+CUDA and, on a share of the cases that covers every format and every case, run in the interpreter.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.attention import Attention, PageLayout, Tiles
+from pallas_kernels.attention.conformance import Problem
+from pallas_kernels.formats import FORMATS, CacheFormat, Codec, Lookup, Transform, in_steps, stored_scale
+from pallas_kernels.formats.absmax import AbsMax
+from pallas_kernels.formats.clipped import Clipped
+from pallas_kernels.formats.floats import Fp8
+from pallas_kernels.mosaic.inline import interpreted
+from pallas_kernels.routes import on_hopper
+
+REFERENCE_TOLERANCE = 1e-5
+KERNEL_TOLERANCE = 5e-3  # rounding the weights and the output to bfloat16 costs about 2.4e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    lengths: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    dim: int
+    page: int
+    width: int = 1
+    window: int | None = None
+    tiles: Tiles = Tiles()
+    dtype: str = "bfloat16"
+
+
+CASES = {
+    "page-edges": Case((1, 63, 64, 0, 65, 127, 128, 129, 192, 2500), 8, 2, 128, 64),
+    "small-pages-gqa3": Case((13, 17, 5, 9, 3, 0, 16, 700), 9, 3, 64, 16, dtype="float32"),
+    "dim96-mha": Case((2, 31, 33, 450), 2, 2, 96, 32, width=3),
+    "dim256-gqa6": Case((255, 256, 257, 0, 900), 12, 2, 256, 256, width=2),
+    "verify4": Case((2, 4, 65, 130, 1500), 8, 2, 128, 128, width=4),
+    "verify16": Case((7, 16, 70, 0, 1030), 4, 1, 128, 64, width=16),
+    "verify16-gqa5": Case((9, 16, 136, 400), 5, 1, 64, 48, width=16),
+    "gqa16-dim256": Case((3, 66, 300), 16, 1, 256, 16, width=5),
+    "window-gqa7": Case((40, 100, 101, 229, 0, 1200), 7, 1, 128, 16, width=2, window=100),
+    "window-of-one": Case((1, 64, 200), 2, 1, 96, 64, width=11, window=1),
+    "few-workers": Case((300, 0, 0, 5, 1000, 64), 4, 2, 64, 64, tiles=Tiles(ctas=1, warpgroups=2, stages=2)),
+    "unsplit": Case((700, 0, 129), 4, 1, 128, 32, width=2, tiles=Tiles(split=False)),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Smoothing(Transform):
+    """Not orthogonal, and unknown to the kernels."""
+
+    def matrix(self, dim):
+        return np.diag(np.linspace(0.5, 2, dim))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cubic(Codec):
+    """Levels from plain elementwise code, or from a table of fractions."""
+
+    tabled: bool = False
+
+    @property
+    def widen(self):
+        def level(codes):
+            even = codes.astype(jnp.float32) * (2 / (2**self.bits - 1)) - 1
+            return (even * even * even + even) * 0.5
+
+        return Lookup(tuple(((e**3 + e) / 2).item() for e in np.linspace(-1, 1, 16))) if self.tabled else level
+
+    def encode(self, x):
+        scale = stored_scale(jnp.abs(x).max(-1, keepdims=True))
+        return jnp.abs(in_steps(x, scale)[..., None] - self.widen(jnp.arange(2**self.bits))).argmin(-1), scale
+
+
+OTHERS = {
+    format.name: format
+    for format in (
+        CacheFormat("bf16-rot4", FORMATS["bf16"].key, FORMATS["rot4"].value),
+        CacheFormat("rk4-fp8", FORMATS["rk4v4"].key, Fp8(group=32)),
+        CacheFormat("cubic3-table4", Cubic(bits=3, transform=Smoothing()), Cubic(bits=4, group=16, tabled=True)),
+        CacheFormat("int5-clip2", AbsMax(bits=5, group=32), Clipped(bits=2, group=32, transform=Smoothing())),
+    )
+}
+ALL = {**FORMATS, **OTHERS}
+GRID = [(format, case) for format in FORMATS for case in CASES] + [
+    (format, case) for format in OTHERS for case in ("page-edges", "small-pages-gqa3", "dim96-mha")
+]
+
+
+def share(step):
+    """Every format and every case, but only a few of their pairs."""
+    formats, cases = list(FORMATS), list(CASES)
+    pairs = [(formats[(i + step) % len(formats)], case) for i, case in enumerate(cases)]
+    return pairs + [(format, cases[(i + step) % 3]) for i, format in enumerate(OTHERS)]
+
+
+def build(format, case, **options):
+    """Keys that grow along the sequence keep raising the largest score; values span three orders of magnitude."""
+    rng = np.random.default_rng(0)
+    shape = (len(case.lengths), max(case.lengths), case.kv_heads, case.dim)
+    q = rng.standard_normal((len(case.lengths), case.width, case.heads, case.dim))
+    keys = rng.standard_normal(shape) * np.linspace(0.5, 6, shape[1])[:, None, None]
+    values = rng.standard_normal(shape) * 10 ** rng.uniform(-1.5, 1.5, (*shape[:3], 1))
+    q, keys, values = (x.astype(jnp.bfloat16).astype(case.dtype) for x in (q, keys, values))
+    for span, length in enumerate(case.lengths):
+        q[span, length:] = np.nan
+    layout = PageLayout(ALL[format], case.kv_heads, case.dim, case.page)
+    arrays = map(jnp.asarray, (q, keys, values))
+    return Problem.poisoned(layout, *arrays, case.lengths, scale=case.dim**-0.5, window=case.window, **options)
+
+
+@pytest.mark.parametrize(("format", "case"), sorted({*share(0), *share(3), *share(7)}))
+def test_reference(format, case):
+    problem = build(format, dataclasses.replace(CASES[case], dtype="float32"))
+    assert problem.error(problem.run(Attention("reference"))) < REFERENCE_TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("format", "case"), GRID)
+def test_compiled(format, case):
+    problem = build(format, CASES[case])
+    outs = [problem.run(Attention("hopper", CASES[case].tiles)) for _ in range(3)]
+    assert problem.error(outs[0]) < KERNEL_TOLERANCE
+    assert all(np.array_equal(out, outs[0]) for out in outs), "a result that moves is a race"
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("format", "route"), [("bf16", "hopper"), ("rot4", "hopper"), ("rot4", "reference")])
+def test_pages_past_32_bit_offsets(format, route):
+    case = CASES["page-edges"]
+    page_bytes = PageLayout(ALL[format], case.kv_heads, case.dim, case.page).page_bytes
+    near, far = build(format, case), build(format, case, first_page=2**33 // page_bytes + 1)
+    assert far.cache.words.size > 2**32
+    out = far.run(Attention(route))
+    assert far.error(out) < KERNEL_TOLERANCE
+    np.testing.assert_array_equal(out, near.run(Attention(route)))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
+@pytest.mark.parametrize(("format", "case"), share(0))
+def test_interpreted(format, case):
+    # The interpreter takes a tenth of a second for each query row and head, so it gets the longest and shortest spans.
+    case = CASES[case]
+    lengths = (*sorted(case.lengths)[:2], min(max(case.lengths), 700))
+    case = dataclasses.replace(case, lengths=lengths, heads=case.heads // case.kv_heads, kv_heads=1)
+    problem = build(format, case)
+    with interpreted():
+        out = problem.run(
+            Attention("hopper", dataclasses.replace(case.tiles, ctas=2, warpgroups=2, stages=2, block=64))
+        )
+    assert problem.error(out) < KERNEL_TOLERANCE
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("format", "case"), sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS)})
+)
+def test_lowers_for_cuda(format, case):
+    problem, attention = build(format, CASES[case]), Attention("hopper", CASES[case].tiles)
+    attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window))
+    text = attend.trace(problem.q, problem.cache, problem.batch).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@mosaic_gpu") == 2
