@@ -1,0 +1,2 @@
+# One job for each built-in format.
+name: all

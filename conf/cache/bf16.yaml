@@ -1,0 +1,2 @@
+# bfloat16, the baseline.
+name: bf16

@@ -1,0 +1,2 @@
+# 32-bit floats: no loss, for checking.
+name: f32

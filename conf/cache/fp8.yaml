@@ -1,0 +1,2 @@
+# 8-bit floats (e4m3).
+name: fp8

@@ -1,0 +1,2 @@
+# 4-bit integers, not rotated.
+name: int4

@@ -1,0 +1,2 @@
+# 8-bit integers.
+name: int8

@@ -1,0 +1,44 @@
+# The defaults of the `decodelab` command. docs/experiments.md describes every key.
+defaults:
+  - schema
+  - _self_
+  - model: smollm2_135m
+  - cache: bf16
+  - kernel: tuned
+  - data: pydoc
+  - experiment: compare # last, so that an experiment can change the defaults above
+
+out: runs/default
+seed: 0
+route: auto
+
+model:
+  source: null # a hub id or a folder, in place of the preset
+  dtype: null # float32 on a CPU, bfloat16 on a GPU
+
+cache:
+  page_size: 64
+  key: null # the format whose key codec to use instead
+  value: null
+
+# What the cache holds when speed is measured: `batch` sequences of `context` tokens, unless `lengths` is given.
+context: 1024
+batch: 1
+lengths: null
+
+attention:
+  heads: null # null takes the model's
+  kv_heads: null
+  head_dim: null
+  rows: 1
+  window: null
+  capture: null
+  replay: null
+
+prompt: The capital of France is
+chat: false
+max_new_tokens: 32
+max_tokens: null
+temperature: 0.0
+top_k: null
+top_p: null

@@ -1,0 +1,4 @@
+# Python's reference manual, which comes with the interpreter. `data.path` names a text file to use instead.
+path: null
+window: 512
+windows: 2

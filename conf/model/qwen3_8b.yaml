@@ -1,0 +1,2 @@
+# The shape of Qwen3-8B, with random weights.
+preset: qwen3_8b

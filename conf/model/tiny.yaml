@@ -1,0 +1,2 @@
+# Two layers with random weights, for trying a command in seconds.
+preset: tiny

@@ -1,0 +1,63 @@
+"""experiment=attention"""
+
+import dataclasses
+from pathlib import Path
+
+from experiments.config import Config, ModelChoice, describe_lengths
+from experiments.engines import load_engine
+from models import load_config
+from pallas_kernels.errors import InputError
+from research.measure.attention import Workload, replay_error, time_attention
+from research.measure.capture import Capture, capture
+from research.results import Row
+from research.text import cut_windows, read_text
+
+
+def run(config: Config) -> list[Row]:
+    """Time of one layer's attention, or its error on a model's activations (attention.capture, attention.replay)."""
+    save_to, replay = config.attention.capture, config.attention.replay
+    if save_to is not None and replay is not None:
+        raise InputError("give attention.capture to write a file or attention.replay to read one, not both")
+    if save_to is not None:
+        return _replay(config, _capture(config, save_to), save_to)
+    if replay is not None:
+        return _replay(config, Capture.load(replay), replay)
+    return [{**time_kernel(config), "weights_origin": "random"}]
+
+
+def time_kernel(config: Config) -> Row:
+    """On random data, in the shape of the model's last layer but for what `attention.*` sets."""
+    mixer, asked, lengths = load_config(config.model.name).layers[-1].mixer, config.attention, config.sequence_lengths()
+    shape = {
+        name: getattr(mixer, name) if getattr(asked, name) is None else getattr(asked, name)
+        for name in ("heads", "kv_heads", "head_dim", "window")
+    }
+    workload = Workload(lengths, rows=asked.rows, **shape)
+    timing = time_attention(
+        workload, config.cache.format, config.cache.page_size, config.route, config.kernel.tiles, config.seed
+    )
+    shape["sliding_window"] = shape.pop("window")
+    return {**describe_lengths(lengths), "rows": asked.rows, **shape, **dataclasses.asdict(timing)}
+
+
+def _capture(config: Config, path: str) -> Capture:
+    if Path(path).expanduser().exists():
+        Capture.load(path)  # only an earlier capture may be replaced
+    text = read_text(config.data.path)
+    engine = load_engine(config)
+    [ids] = cut_windows(engine.tokenizer.encode(text.content), config.data.window, 1)
+    captured = capture(engine.model, ids)
+    captured.save(path)
+    return captured
+
+
+def _replay(config: Config, captured: Capture, path: str) -> list[Row]:
+    model = ModelChoice(captured.model, source=None, dtype=None)
+    about = {
+        "model": model.name,
+        "weights_origin": model.weights_origin,
+        "data": path,
+        "window": captured.keys.shape[1],
+    }
+    layers = replay_error(captured, config.cache.format, config.cache.page_size, config.route, config.kernel.tiles)
+    return [about | dataclasses.asdict(layer) for layer in layers]

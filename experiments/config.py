@@ -1,0 +1,131 @@
+"""The typed config of one job. Its defaults are in conf/, and docs/experiments.md describes every key."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from models import PRESETS
+from pallas_kernels.attention import Tiles
+from pallas_kernels.errors import InputError
+from pallas_kernels.formats import CacheFormat, get_format
+
+MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
+
+
+@dataclass
+class ModelChoice:
+    preset: str
+    source: str | None
+    dtype: str | None
+
+    @property
+    def name(self) -> str:
+        """What is loaded: a hub id, a folder, or a preset that has no checkpoint."""
+        name = self.preset if self.source is None else self.source
+        return (PRESETS[name].source or name) if name in PRESETS else name
+
+    @property
+    def weights_origin(self) -> str:
+        return "random" if self.name in PRESETS else "checkpoint"
+
+
+@dataclass
+class CacheChoice:
+    name: str
+    page_size: int
+    key: str | None
+    value: str | None
+
+    @property
+    def format(self) -> CacheFormat:
+        """The key codec of one built-in format and the value codec of another make the format `first+second`."""
+        keys, values = get_format(self.key or self.name), get_format(self.value or self.name)
+        return keys if keys == values else CacheFormat(f"{keys.name}+{values.name}", keys.key, values.value)
+
+
+@dataclass
+class KernelChoice:
+    block: int | None
+    stages: int | None
+    warpgroups: int | None
+    ctas: int | None
+    split: bool
+
+    @property
+    def tiles(self) -> Tiles:
+        return Tiles(**dataclasses.asdict(self))
+
+
+@dataclass
+class DataChoice:
+    path: str | None
+    window: int
+    windows: int
+
+
+@dataclass
+class AttentionChoice:
+    heads: int | None
+    kv_heads: int | None
+    head_dim: int | None
+    rows: int
+    window: int | None
+    capture: str | None
+    replay: str | None
+
+
+@dataclass
+class Config:
+    experiment: str
+    out: str
+    seed: int
+    route: str
+    model: ModelChoice
+    cache: CacheChoice
+    kernel: KernelChoice
+    data: DataChoice
+    context: int
+    batch: int
+    lengths: Any  # a list of lengths, `BATCHxCONTEXT` or `mixed`; OmegaConf has no unions with lists
+    attention: AttentionChoice
+    prompt: Any  # text or a list of token ids
+    chat: bool
+    max_new_tokens: int
+    max_tokens: int | None
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+
+    def check(self) -> None:
+        """Refuses counts that no experiment can use."""
+        least = {
+            "seed": (self.seed, 0),
+            "context": (self.context, 1),
+            "batch": (self.batch, 1),
+            "data.window": (self.data.window, 2),
+            "data.windows": (self.data.windows, 1),
+        }
+        for key, (value, minimum) in least.items():
+            if value < minimum:
+                raise InputError(f"{key} cannot be {value}; give at least {minimum}")
+        self.sequence_lengths()
+
+    def sequence_lengths(self) -> tuple[int, ...]:
+        """The tokens that each sequence holds when speed is measured."""
+        given = f"{self.batch}x{self.context}" if self.lengths is None else self.lengths
+        if given == "mixed":
+            return MIXED
+        if isinstance(given, str) and (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", given)):
+            return (int(match[2]),) * int(match[1])
+        if isinstance(given, list) and given and all(type(length) is int and length > 0 for length in given):
+            return tuple(given)
+        raise InputError(f"lengths cannot be {given!r}; give a list ([1024,4096]), BATCHxCONTEXT (16x8192) or mixed")
+
+
+def describe_lengths(lengths: tuple[int, ...]) -> dict[str, object]:
+    if len(set(lengths)) == 1:
+        name = f"{len(lengths)}x{lengths[0]}"
+    else:
+        name = "mixed" if lengths == MIXED else " ".join(map(str, lengths))
+    return {"lengths": name, "batch": len(lengths), "context": max(lengths)}

@@ -1,0 +1,121 @@
+"""Runs jobs in turn, and adds the rows of each to results.csv as it ends."""
+
+import dataclasses
+import datetime
+import gc
+import itertools
+import os
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import jax
+import pandas as pd
+
+from experiments import attention, compare, decode, generate, perplexity
+from experiments.config import Config
+from experiments.console import log, progress_bar
+from experiments.jobs import Job
+from pallas_kernels.errors import InputError
+from research.results import Row, append_results, plot_formats, provenance, read_results, summary
+
+EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
+    "compare": compare.run,
+    "perplexity": perplexity.run,
+    "generate": generate.run,
+    "attention": attention.run,
+    "decode": decode.run,
+}
+
+
+def run_jobs(jobs: Sequence[Job], sweep: bool) -> bool:
+    """Whether every job succeeded. One that fails becomes a row, and the others still run.
+
+    Outside a sweep, bad input to the first job is a mistake in the command: it is raised, and nothing is written.
+    """
+    out = Path(jobs[0].config.out).expanduser()
+    results = out / "results.csv"
+    _check_writable(out)
+    earlier = len(read_results(results)) if results.exists() else 0
+    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    rows: list[Row] = []
+    errors: set[object] = set()
+    with progress_bar("jobs", len(jobs)) as advance:
+        for number, job in enumerate(jobs, 1):
+            folder = out / "jobs" / job.id
+            measured = _run(job.config, folder, refuse=not (sweep or rows))
+            _write(folder / "config.yaml", job.yaml)
+            new = [{**_identity(job), "started": started, **row} for row in measured]
+            append_results(results, new)
+            rows += new
+            gc.collect()  # arrays in reference cycles, and compiled programs, would outlive their job
+            jax.clear_caches()
+            advance(1)
+            if (error := new[0]["error"]) and error not in errors:
+                errors.add(error)
+                log.print(f"decodelab: {error}")
+            elif not error and not log.is_terminal:
+                log.print(f"[{number}/{len(jobs)}] {job.config.experiment} {job.config.cache.format.name}")
+    if any(row["status"] == "ok" for row in rows):
+        _report(pd.DataFrame(rows), results, earlier)
+    return not errors
+
+
+def _check_writable(out: Path) -> None:
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"cannot write results under {str(nearest)!r}; give `out` a folder that you can write to")
+
+
+def _identity(job: Job) -> dict[str, object]:
+    """What every row says of its job. An experiment puts the route and the kernel that ran in place of these."""
+    config = job.config
+    return {
+        "experiment": config.experiment,
+        "model": config.model.name,
+        "weights_origin": config.model.weights_origin,
+        "cache": config.cache.format.name,
+        "page_size": config.cache.page_size,
+        "route": config.route,
+        "kernel": "",
+        "device": jax.devices()[0].device_kind,
+        "status": "ok",
+        "error": "",
+        **dataclasses.asdict(config.kernel),
+        "seed": config.seed,
+        "job": job.id,
+        "overrides": " ".join(job.overrides),
+        **provenance(),
+    }
+
+
+def _run(config: Config, folder: Path, refuse: bool) -> list[Row]:
+    try:
+        config.check()
+        return EXPERIMENTS[config.experiment](config)
+    except InputError as error:
+        if refuse:
+            raise
+        return [{"status": "error", "error": " ".join(str(error).split())}]
+    except Exception as error:
+        _write(folder / "traceback.txt", traceback.format_exc())
+        status = "oom" if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) else "error"
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return [{"status": status, "error": f"{cause} (see {folder / 'traceback.txt'})"}]
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _report(frame: pd.DataFrame, results: Path, earlier: int) -> None:
+    for _, rows in frame.groupby("experiment", sort=False):
+        print(summary(rows))
+    print(f"Added to the {earlier} earlier rows of {results}" if earlier else f"Wrote {results}")
+    compared = frame.query("experiment == 'compare' and status == 'ok'")
+    if len(compared):
+        names = itertools.chain(["compare.png"], (f"compare-{n}.png" for n in itertools.count(2)))
+        plot = next(path for name in names if not (path := results.with_name(name)).exists())
+        plot_formats(compared).savefig(plot, dpi=150)
+        print(f"Wrote {plot}")
