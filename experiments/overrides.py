@@ -69,14 +69,14 @@ def _parse(parser: OverridesParser, argument: str, multirun: bool) -> Override:
 
 
 def _quote(key: str, value: str, multirun: bool) -> str:
-    if re.fullmatch(r"""(['"]).*\1|\[[-\d, \[\]]*\]""", value, re.DOTALL):  # quoted already, or token ids
-        return value
-    if value == "null" and key != "prompt":
+    if re.fullmatch(r"""(('[^']*'|"[^"]*"|\[[-\d, ]*\]),?)+""", value):  # quoted already, or token ids
         return value
     if key == "prompt":  # `${` would start an interpolation
         value = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     parts = value.split(",") if multirun and key != "out" else [value]
-    return ",".join(QuotedString(part, Quote.single).with_quotes() for part in parts)
+    return ",".join(
+        part if part == "null" and key != "prompt" else QuotedString(part, Quote.single).with_quotes() for part in parts
+    )
 
 
 def _axis(override: Override, multirun: bool) -> list[str]:

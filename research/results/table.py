@@ -12,7 +12,19 @@ BASELINE = "bf16"
 # What a row was measured with. Those that differ between rows get a column, and the others a line above the table.
 _SETTINGS = [
     *("model", "weights_origin", "dtype", "device", "route", "page_size", "data", "window", "windows", "layer"),
-    *("lengths", "rows", "heads", "kv_heads", "head_dim", "sliding_window", "block", "stages", "warpgroups", "ctas", "split"),
+    *(
+        "lengths",
+        "rows",
+        "heads",
+        "kv_heads",
+        "head_dim",
+        "sliding_window",
+        "block",
+        "stages",
+        "warpgroups",
+        "ctas",
+        "split",
+    ),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
 ]
 _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {

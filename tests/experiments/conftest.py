@@ -1,0 +1,32 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from experiments.cli import main
+from research.results import read_results
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def rows(self):
+        return read_results(self.out)
+
+
+@pytest.fixture
+def decodelab(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder, on the tiny preset and 64 tokens unless the arguments say otherwise."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        small = ["model=tiny", "model.dtype=float32", "route=reference", "data.window=32", "out=out"]
+        status = main([*small, *arguments])
+        return Outcome(status, *capsys.readouterr(), tmp_path / "out")
+
+    return run

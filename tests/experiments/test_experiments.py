@@ -1,0 +1,106 @@
+import hashlib
+
+import pytest
+from omegaconf import OmegaConf
+
+from experiments import compare
+from pallas_kernels.formats import FORMATS
+from research import Engine
+from research.measure.quality import measure_baseline, measure_quality
+from research.text import read_text
+
+EVERY_ROW = "schema experiment model weights_origin cache page_size route kernel device status seed commit jax_version"
+
+
+def test_compare_writes_rows_a_table_a_plot_and_its_configs(decodelab):
+    run = decodelab("cache=int4", "cache.page_size=16")
+    rows = run.rows
+    assert run.status == 0
+    assert rows[EVERY_ROW.split()].notna().all(axis=None)
+    assert rows["error"].isna().all()
+    assert list(rows["cache"]) == ["bf16", "int4"]
+    assert list(rows["kv_bytes_per_token"]) == [2 * 2 * 256, 2 * 2 * 68]
+    assert 0 < 100 * rows["kl"][0] < rows["kl"][1]
+    assert set(rows["data_sha256"]) == {read_text().sha256}
+    assert set(rows["weights_origin"]) == {"random"}
+    assert "us_per_call" not in rows
+    assert f"{rows['perplexity'][1]:.3f}" in run.stdout
+    assert "The weights are random" in run.stdout
+    assert (run.out / "compare.png").read_bytes().startswith(b"\x89PNG")
+    saved = OmegaConf.load(run.out / "jobs" / rows["job"][1] / "config.yaml")
+    assert (saved.cache.name, saved.cache.page_size, saved.data.window) == ("int4", 16, 32)
+
+
+def test_compare_gives_each_formats_time_beside_bf16s_where_kernels_run(decodelab, monkeypatch):
+    monkeypatch.setattr(compare, "resolve_route", lambda route: "hopper")
+    rows = decodelab("cache=fp8", "lengths=2x64").rows
+    assert list(rows["cache"]) == ["bf16", "fp8"]
+    assert (rows["us_per_call"] > 0).all()
+    assert rows["bytes"][1] < rows["bytes"][0]
+    assert rows["kl"][1] > rows["kl"][0]
+
+
+def test_perplexity_scores_the_first_windows_of_a_file_and_names_the_real_source(
+    decodelab, tiny_checkpoint, tiny_engine, tmp_path
+):
+    content = "Une ligne, déjà.\nAnd another one.\n" * 4
+    (tmp_path / "é (1).txt").write_bytes(content.replace("\n", "\r\n").encode("utf-16"))
+    source = ["model=smollm2_135m", f"model.source={tiny_checkpoint}"]
+    run = decodelab("experiment=perplexity", *source, "cache=rot4", "cache.page_size=16", "data.path=é (1).txt")
+    [row] = run.rows.to_dict("records")
+
+    ids, engine = tiny_engine.tokenizer.encode(content), tiny_engine.replace(cache="rot4")
+    expected = measure_quality(engine, measure_baseline(engine, [ids[:32], ids[32:64]]))
+    assert (row["perplexity"], row["kl"]) == pytest.approx((expected.perplexity, expected.kl), rel=1e-9)
+    assert (row["model"], row["weights_origin"]) == (str(tiny_checkpoint), "checkpoint")
+    assert row["data_sha256"] == hashlib.sha256(content.encode()).hexdigest()
+
+
+def test_jobs_on_other_weights_do_not_share_a_baseline(decodelab):
+    rows = decodelab("-m", "experiment=perplexity", "cache=f32", "seed=1,2").rows
+    assert rows["baseline_perplexity"][0] != rows["baseline_perplexity"][1]
+
+
+def test_generate_gives_the_engines_answer(decodelab, tiny_checkpoint):
+    options = ["max_new_tokens=6", "chat=true", "temperature=0.8", "top_k=20", "seed=3"]
+    rows = decodelab("experiment=generate", f"model.source={tiny_checkpoint}", "prompt==1+1, or?", *options).rows
+    engine = Engine.load(tiny_checkpoint, dtype="float32", route="reference")
+    [answer] = engine.generate(["=1+1, or?"], 6, chat=True, temperature=0.8, top_k=20, seed=3)
+    assert [int(token) for token in rows["ids"][0].split()] == answer.ids
+    assert (rows["prompt"][0], rows["prompt_tokens"][0]) == ("=1+1, or?", len(answer.prompt_ids))
+
+
+def test_attention_takes_the_models_shape_but_for_what_is_asked(decodelab):
+    shape = ["model=qwen3_14b", "attention.head_dim=64", "attention.rows=2", "attention.window=24"]
+    run = decodelab("experiment=attention", *shape, "cache=int8", "lengths=[17,40]")
+    [row] = run.rows.to_dict("records")
+    assert [row[name] for name in ("heads", "kv_heads", "head_dim", "rows", "sliding_window")] == [40, 8, 64, 2, 24]
+    assert (row["lengths"], row["batch"], row["route"]) == ("17 40", 2, "reference")
+    assert row["relative_error"] < 1e-2
+    assert "do not rank formats" in run.stdout
+
+
+def test_a_capture_replays_without_its_model(decodelab, write_checkpoint, tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    decodelab("experiment=attention", "model.source=model", "cache=rot4", "attention.capture=qkv.safetensors")
+    folder.rename(tmp_path / "gone")
+    rows = decodelab("experiment=attention", "cache=rot4", "attention.replay=qkv.safetensors").rows
+    assert list(rows["layer"]) == [0, 1, 0, 1]
+    assert set(zip(rows["model"], rows["weights_origin"], strict=True)) == {("model", "checkpoint")}
+    assert list(rows["quantization_error"][:2]) == list(rows["quantization_error"][2:])
+    assert rows["relative_error"].max() < 1e-2 < rows["quantization_error"].min()
+
+
+def test_a_sweep_over_formats_and_page_sizes_writes_one_file(decodelab):
+    run = decodelab("-m", "experiment=decode", "cache=bf16,rk8v4", "cache.page_size=16,64", "context=40", "batch=2")
+    rows = run.rows
+    assert run.status == 0
+    assert list(run.out.rglob("*.csv")) == [run.out / "results.csv"]
+    assert rows[["cache", "page_size"]].to_numpy().tolist() == [
+        ["bf16", 16],
+        ["bf16", 64],
+        ["rk8v4", 16],
+        ["rk8v4", 64],
+    ]
+    assert list(rows["kv_bytes"]) == [80 * 2 * 2 * FORMATS[name].bytes_per_token(64) for name in rows["cache"]]
+    assert list(rows["tokens_per_s"]) == pytest.approx(list(2e3 / rows["ms_per_step"]))

@@ -1,0 +1,59 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from email import message_from_bytes
+from pathlib import Path
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from experiments.overrides import groups
+from research.results import read_results
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd=ROOT):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_imports_keep_to_the_layers(monkeypatch):
+    linter = pytest.importorskip("importlinter.cli")
+    monkeypatch.chdir(ROOT)
+    assert linter.lint_imports(no_cache=True) == 0
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    if shutil.which("uv") is None:
+        pytest.skip("needs uv")
+    folder = tmp_path_factory.mktemp("dist")
+    run("uv", "build", "--wheel", "--python", sys.executable, "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_excludes_the_python_that_hydra_cannot_run_on_and_needs_no_torch(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        metadata = message_from_bytes(archive.read(next(n for n in archive.namelist() if n.endswith("/METADATA"))))
+    pythons = SpecifierSet(metadata["Requires-Python"])
+    assert list(pythons.filter(["3.11", "3.12", "3.13", "3.14"])) == ["3.12", "3.13"]
+    assert not [name for name in metadata.get_all("Requires-Dist") if name.startswith(("torch", "transformers"))]
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_in_a_clean_environment_outside_the_checkout(wheel, tmp_path):
+    run("uv", "venv", "--python", sys.executable, tmp_path / "env")
+    run("uv", "pip", "install", "--python", tmp_path / "env", wheel)
+    command = tmp_path / "env" / "bin" / "decodelab"
+    for group, options in groups().items():
+        [folder] = (tmp_path / "env").glob(f"lib/*/site-packages/conf/{group}")
+        assert sorted(file.stem for file in folder.iterdir()) == options
+    run(command, "model=tiny", "cache=bf16", "data.window=32", "out=here", cwd=tmp_path)
+    rows = read_results(tmp_path / "here")
+    assert (list(rows["status"]), rows["commit"][0]) == (["ok"], "unknown")
+    assert (tmp_path / "here" / "compare.png").exists()
