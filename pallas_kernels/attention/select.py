@@ -17,7 +17,7 @@ class Attention:
     """Causal attention over pages that already hold the batch's own keys. Dead rows give zeros."""
 
     route: str
-    tiles: Tiles = Tiles()
+    tiles: Tiles = dataclasses.field(default_factory=Tiles)
 
     @property
     def name(self) -> str:

@@ -25,10 +25,7 @@ def pack(codes: UInt32[Array, "... dim"], bits: int) -> UInt16[Array, "... words
     *lead, dim = codes.shape
     padding = -dim % (STRIP * planes(bits))
     codes = jnp.pad(codes, [(0, 0)] * len(lead) + [(0, padding)]).reshape(*lead, -1, planes(bits), STRIP)
-    if bits == 32:
-        words = jnp.concatenate([codes >> 16, codes & 0xFFFF], axis=-2)
-    else:
-        words = (codes << _shifts(bits)).sum(-2)
+    words = jnp.concatenate([codes >> 16, codes & 0xFFFF], -2) if bits == 32 else (codes << _shifts(bits)).sum(-2)
     return words.astype(jnp.uint16).reshape(*lead, -1)
 
 

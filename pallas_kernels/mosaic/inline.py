@@ -17,7 +17,7 @@ type Ref = Any  # Pallas has no public type for a reference with its transforms
 type Layout = Any
 
 REF = plgpu.RefType()
-INPUT = plgpu.RefType(**({"write": False} if hasattr(REF, "write") else {}))  # jax 0.11 does not tell them apart
+INPUT = plgpu.RefType(write=False) if hasattr(REF, "write") else REF  # jax 0.11 does not tell them apart
 SCALAR = plgpu.Layout.WG_SPLAT(())
 
 _interpreting = contextvars.ContextVar("interpreting", default=False)

@@ -44,7 +44,7 @@ def scatter(
 def operand_transforms(columns: int) -> tuple[plgpu.TilingTransform, plgpu.SwizzleTransform]:
     """How `wgmma` wants rows of this many 16-bit values laid out in shared memory."""
     swizzle = min(128, 2 * (columns & -columns))
-    return plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)
+    return plgpu.TilingTransform((8, swizzle // 2)), plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
 
 
 def store_operand(ref: Ref, values: Shaped[Array, "rows columns"], layout: Layout) -> None:

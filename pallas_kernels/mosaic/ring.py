@@ -100,7 +100,7 @@ class Ring(NamedTuple):
         """The slot of the `n`-th fill, once it has arrived."""
 
         def emit(barrier: ir.Value, parity: mgpu.FragmentedArray) -> None:
-            ptx = "{ .reg .pred done; L${:uid}: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra L${:uid}; }"
+            ptx = "{ .reg .pred p; L${:uid}: mbarrier.try_wait.parity.shared.b64 p, [$0], $1; @!p bra L${:uid}; }"
             mgpu.utils.inline_ptx(ptx, shared_address(barrier), *elements(parity))
 
         stage, parity = self._stage(n), lax.div(n.astype(jnp.uint32), jnp.uint32(self.stages)) & 1

@@ -14,7 +14,7 @@ LAYOUT = plgpu.Layout.TILED(plgpu.Tiling(((4, LANES), (1,))), warp_dims=(-3,), l
 PER_ROW = LAYOUT.reduce(1)
 
 
-def iota(shape: tuple[int, int], axis: int) -> Int32[Array, "rows columns"]:
+def iota(shape: tuple[int, ...], axis: int) -> Int32[Array, "rows columns"]:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=LAYOUT)
 
 

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.mosaic.inline import REF, SCALAR, Layout, Ref, elements, inline, interpreting, tile
 
+type Reduction = Literal["max", "add"]
+
 REDUCTION_SCRATCH = 256
 """float32 elements that `reduce_columns` needs for each warpgroup."""
 
@@ -38,7 +40,7 @@ def anywhere(flags: Bool[Array, "..."], layout: Layout) -> Bool[Array, ""]:
 
 
 def reduce_columns(
-    op: Literal["max", "add"], x: Float32[Array, "rows columns"], scratch: Ref, layout: Layout
+    op: Reduction, x: Float32[Array, "rows columns"], scratch: Ref, layout: Layout
 ) -> Float32[Array, " columns"]:
     """Reduces over rows, and so across warps. Pallas's own would share one scratch between all warpgroups."""
 

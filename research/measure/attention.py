@@ -79,7 +79,7 @@ class LayerError:
 
 
 def pools_for_cold_cache(bytes_per_call: int) -> int:
-    """How many pools, read in turn, push each other out of L2. Below about 1.6 MB a call, some of it stays."""
+    """How many pools, read in turn, push each other out of L2. Calls under 1 MB may stay partly warm."""
     return min(1 + int(np.ceil(COLD_BYTES / bytes_per_call)), _MOST_POOLS)
 
 

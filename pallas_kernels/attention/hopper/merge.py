@@ -27,7 +27,7 @@ def merge(
         column = row * shape.group + lax.rem(head, shape.group)
         sync.follow_previous_launch()
         unit = Unit(*(units[index, i] for i in range(len(Unit._fields))))
-        slots = jnp.where(row < unit.rows, unit.slots, 0)
+        slots = jnp.where(row < unit.rows, unit.end_slot - unit.first_slot, 0)
 
         def add_chunk(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             """Each warp keeps its own sums, over every fourth slot."""
@@ -47,7 +47,7 @@ def merge(
                 out, total = out + parts[turn] * rows.spread(weight, dim), total + weight
             return out, new_peak, total
 
-        def across_warps(op: str, x: Array) -> Array:
+        def across_warps(op: sync.Reduction, x: Array) -> Array:
             reduced = sync.reduce_columns(op, x, scratch, rows.LAYOUT)
             return plgpu.layout_cast(lax.broadcast_in_dim(reduced, x.shape, [1]), rows.LAYOUT)
 

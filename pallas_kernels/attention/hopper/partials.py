@@ -72,7 +72,7 @@ def partials(
         q: Ref, pool: Ref, tables: Ref, units: Ref, workers: Ref, out: Ref, log_total: Ref, *smem: Ref
     ) -> None:
         warpgroup = lax.axis_index("warpgroup")
-        ring, own = Ring(*smem[:2], warpgroup, shape.stages, copies), (ref.at[warpgroup] for ref in smem[2:])
+        ring, own = Ring(smem[0], smem[1], warpgroup, shape.stages, copies), (ref.at[warpgroup] for ref in smem[2:])
         worker = _Worker(shape, scale, window, q, pool, tables, Partials(out, log_total), ring, *own)
         worker.ring.open()
         sync.follow_previous_launch()
@@ -147,7 +147,7 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
     def add_block(step: Array, state: _Softmax) -> _Softmax:
         upcoming = look_up(step + shape.stages)  # early, so that its latency hides behind the arithmetic
         records = ring.wait(filled + step)
-        scores, value_scales = _scores(worker, records)
+        scores, value_exponents = _scores(worker, records)
         values = shape.values.load(records)
 
         at = (first + step) * shape.block
@@ -165,8 +165,8 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
 
         weights = jnp.exp2(scores - _spread(state.shift, 1, scores))
         worker.p_smem.transpose((1, 0))[...] = weights.astype(worker.p_smem.dtype)
-        if value_scales is not None:
-            weights *= _spread(1 / value_scales, 0, weights)
+        if value_exponents is not None:
+            weights *= _spread(jnp.exp2(-value_exponents), 0, weights)
         total = sum((weights[i : i + 64] for i in range(0, shape.block, 64)), start=state.total)
         operand = shape.values.widen(values)
         plgpu.commit_smem()  # every warp has written its weights, and read its records
@@ -212,8 +212,8 @@ def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block column
     scores *= factor if key_scales is None else _spread(key_scales * factor, 0, scores)
     if value_scales is None:
         return scores, None
-    value_scales = jnp.where(value_scales > 0, value_scales, 2.0**-40)  # also for the NaN of an unwritten slot
-    return scores + _spread(jnp.log2(value_scales), 0, scores), value_scales
+    exponents = jnp.log2(jnp.where(value_scales > 0, value_scales, 2.0**-40))  # also for an unwritten slot's NaN
+    return scores + _spread(exponents, 0, scores), exponents
 
 
 def _mask(worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array) -> Array:
@@ -246,7 +246,8 @@ def _store_partial(worker: _Worker, state: _Softmax, slot: Array) -> None:
 
 def _multiply_add(acc: Float32[Array, "m n"], left: Float[Array, "m k"], right: Ref) -> Float32[Array, "m n"]:
     """`acc + left @ right.T`"""
-    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right.transpose((1, 0))))(plgpu.ACC.init(acc))
+    accumulator: Ref = plgpu.ACC.init(acc)
+    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right.transpose((1, 0))))(accumulator)
 
 
 def _zeros(*shape: int) -> Float32[Array, "m n"]:

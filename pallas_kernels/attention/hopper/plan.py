@@ -22,7 +22,7 @@ class Unit(NamedTuple):
     start: Int32[Array, "..."]
     rows: Int32[Array, "..."]
     first_slot: Int32[Array, "..."]
-    slots: Int32[Array, "..."]
+    end_slot: Int32[Array, "..."]
 
 
 class Plan(NamedTuple):
@@ -42,7 +42,8 @@ def plan(batch: Batch, *, kv_heads: int, block: int, workers: int, window: int |
 
     begin = ends - costs + _GAP
     slots = jnp.where(blocks > 0, (begin + blocks - 1) // run - begin // run + 1, 0)
-    units = jnp.stack(Unit(begin, first_block, blocks, starts, rows, begin // run + jnp.arange(len(ends)), slots), 1)
+    first_slot = begin // run + jnp.arange(len(ends))
+    units = jnp.stack(Unit(begin, first_block, blocks, starts, rows, first_slot, first_slot + slots), 1)
     units = jnp.pad(units, [(0, 1), (0, 0)], constant_values=2**30)
     first_unit = (ends <= run * jnp.arange(workers)[:, None]).sum(1, dtype=jnp.int32)
     return Plan(units, jnp.column_stack([jnp.full(workers, run), first_unit, units[first_unit]]))

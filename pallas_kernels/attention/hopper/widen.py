@@ -79,12 +79,13 @@ def _lookup(table: np.ndarray, gain: float) -> Widener:
     low, high = (halves.view(np.uint8)[i::2].copy().view(np.uint32).tolist() for i in range(2))
 
     def extract(words: tuple[Pairs, ...], plane: int) -> Pairs:
-        # Four selectors: this plane and its neighbour, of both columns. Planes share these through common subexpressions.
+        # Four selectors: two planes of both columns. The compiler shares the work between those planes.
         codes, shift = pairs.permute(words[0], 0, 0x3120), 16 * (plane // 2)
         within, which = (codes & 0x77777777) >> shift, pairs.and_or(codes >> 1, 0x44444444, 0x32103210) >> shift
 
-        def look_up(bytes: list[int]) -> Pairs:
-            return pairs.permute(pairs.permute(*bytes[:2], within), pairs.permute(*bytes[2:], within), which)
+        def look_up(quarters: list[int]) -> Pairs:
+            first, second = (pairs.permute(quarters[i], quarters[i + 1], within) for i in (0, 2))
+            return pairs.permute(first, second, which)
 
         levels = pairs.permute(look_up(low), high[0] if whole else look_up(high), (0x6240, 0x7351)[plane % 2])
         return pairs.multiply_add(levels, gain, -(128 + 1024) * gain) if whole else levels

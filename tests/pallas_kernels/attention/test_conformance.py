@@ -34,7 +34,7 @@ class Case:
     page: int
     width: int = 1
     window: int | None = None
-    tiles: Tiles = Tiles()
+    tiles: Tiles = dataclasses.field(default_factory=Tiles)
     dtype: str = "bfloat16"
 
 
