@@ -1,6 +1,7 @@
 """Text to token ids and back, and chat templates."""
 
 import datetime
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         # Jinja's own filter escapes for HTML and sorts keys; templates are written for one that does neither.
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         try:
             return environment.from_string(self.chat_template).render(
                 messages=messages,

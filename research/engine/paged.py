@@ -1,4 +1,10 @@
-"""The context that layers run in during a step: attention goes through the pages."""
+"""The context that layers run in during a step: attention goes through the pages.
+
+XLA picks its loops, and so its rounding, by shape, and one last bit can flip a quantized code. So on the reference
+route everything runs in loops over tiles of one fixed shape, and a row's bits do not depend on the batch around it.
+The compiler must not see through those loops: their trip counts are data, and their arrays always have room for a
+second tile.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +17,7 @@ from jaxtyping import Array, Bool, Int
 from models.config import AttentionConfig
 from models.context import Keys, Queries
 from pallas_kernels.attention import Attention, Batch, PagedCache, append
-
-TILE_ROWS = 16
+from research.engine.batch import SPAN_ROWS
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,7 @@ class Paged:
         return self.batch.starts[:, None] + jnp.arange(self.width)
 
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
-        if self.attention.route != "reference":
-            return function(*arrays)
-        return in_tiles(function, jnp.arange(self.width) < self.batch.rows[:, None], arrays)
+        return function(*arrays)
 
     def attend(
         self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: PagedCache
@@ -37,33 +40,56 @@ class Paged:
         return self.attention(q, cache, self.batch, scale=config.scale, window=config.window), cache
 
 
-def in_tiles[T](function: Callable[..., T], live: Bool[Array, "*rows"], arguments: tuple, tile: int = TILE_ROWS) -> T:
-    """Applies a row-wise function to `tile` rows at a time, as far as the last live row. Later tiles give zeros.
+class Invariant(Paged):
+    """The same, 16 rows at a time. The spans of one sequence must come in order."""
 
-    XLA picks its loops, and so its rounding, by shape. Here every row goes through the same code whatever the
-    batch's shape. To keep it so, the compiler must not see through the loop: the trip count is data, and the arrays
-    always have room for a second tile.
-    """
-    rows = live.size
-    padded = max(-(-rows // tile), 2) * tile
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+        return in_tiles(function, jnp.arange(self.width) < self.batch.rows[:, None], arrays)
 
-    def flatten(x: Array) -> Array:
-        x = x.reshape(rows, *x.shape[live.ndim :])
-        return jnp.pad(x, [(0, padded - rows)] + [(0, 0)] * (x.ndim - 1))
+    def attend(
+        self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: PagedCache
+    ) -> tuple[Queries, PagedCache]:
+        room = max(len(q), 2)
+        rows = [_pad(x, room, SPAN_ROWS) for x in (q, k, v)]
+        spans = jax.tree.map(lambda x: _pad(x, room), self.batch)
 
-    flat = jax.tree.map(flatten, arguments)
+        def one_span(i: Int[Array, ""], carry: tuple[Queries, PagedCache]) -> tuple[Queries, PagedCache]:
+            out, cache = carry
+            span, (q, k, v) = _slice((spans, rows), i, 1)
+            part, cache = Paged(span, SPAN_ROWS, self.attention).attend(config, q, k, v, cache)
+            return _update(out, part, i), cache
 
-    @jax.jit
-    def one_tile(start: Int[Array, ""]) -> T:
-        return function(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, tile), flat))
+        out, cache = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (jnp.zeros_like(rows[0]), state))
+        return out[: len(q), : self.width], cache
 
-    def body(i: Int[Array, ""], out: T) -> T:
-        start = jnp.int32(i * tile)
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0), out, one_tile(start)
-        )
 
-    empty = jax.tree.map(lambda x: jnp.zeros((padded, *x.shape[1:]), x.dtype), one_tile.eval_shape(jnp.int32(0)))
-    tiles = jnp.max(jnp.arange(rows) // tile + 1, where=live.ravel(), initial=0)
-    out = lax.fori_loop(0, tiles, body, empty)
-    return jax.tree.map(lambda x: x[:rows].reshape(*live.shape, *x.shape[1:]), out)
+def in_tiles[T](function: Callable[..., T], live: Bool[Array, "*rows"], arguments: tuple, tile: int = SPAN_ROWS) -> T:
+    """Applies a row-wise function to `tile` rows at a time, as far as the last live row. Later tiles give zeros."""
+    room = max(-(-live.size // tile), 2) * tile
+    flat = jax.tree.map(lambda x: _pad(x.reshape(live.size, *x.shape[live.ndim :]), room), arguments)
+    function = jax.jit(function)  # Traced once, for its shapes and for the loop.
+    shapes = jax.eval_shape(lambda: function(*_slice(flat, 0, tile)))
+
+    def one_tile(i: Int[Array, ""], out: T) -> T:
+        return _update(out, function(*_slice(flat, i * tile, tile)), i * tile)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((room, *x.shape[1:]), x.dtype), shapes)
+    out = lax.fori_loop(0, _tiles(live.ravel(), tile), one_tile, empty)
+    return jax.tree.map(lambda x: x[: live.size].reshape(*live.shape, *x.shape[1:]), out)
+
+
+def _tiles(live: Bool[Array, " rows"], tile: int) -> Int[Array, ""]:
+    return jnp.max(jnp.arange(len(live)) // tile + 1, where=live, initial=0)
+
+
+def _pad(x: Array, *leading: int) -> Array:
+    shape = (*leading, *x.shape[len(leading) :])
+    return jnp.pad(x, [(0, wanted - size) for wanted, size in zip(shape, x.shape, strict=True)])
+
+
+def _slice[T](tree: T, start: Int[Array, ""] | int, size: int) -> T:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
+
+
+def _update[T](tree: T, parts: T, start: Int[Array, ""]) -> T:
+    return jax.tree.map(lambda x, part: lax.dynamic_update_slice_in_dim(x, part, start, 0), tree, parts)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from models import Decoder
 from pallas_kernels.attention import Attention, Batch, PagedCache
 from research.engine.batch import LATEST, NO_SLOT, SLOTS, StepBatch
-from research.engine.paged import Paged, in_tiles
+from research.engine.paged import Invariant, Paged, in_tiles
 from research.engine.sampling import sample
 
 
@@ -95,7 +95,8 @@ def _embed(
 def _layer(
     attention: Attention, layer: Flat, pool: PagedCache, x: Float[Array, "spans width hidden"], spans: Batch
 ) -> tuple[Float[Array, "spans width hidden"], PagedCache]:
-    return layer.module()(x, pool, Paged(spans, x.shape[1], attention))
+    context = Invariant if attention.route == "reference" else Paged
+    return layer.module()(x, pool, context(spans, x.shape[1], attention))
 
 
 @jax.jit(static_argnums=0, donate_argnums=2)

@@ -39,6 +39,15 @@ def test_greedy_ids(engine, expected):
         assert (answer.prompt_ids, answer.ids) == (case["prompt_ids"], case["ids"])
 
 
+def test_four_bit_answers_do_not_depend_on_batch_page_size_or_chunking(engine):
+    prompts = [
+        "Once upon a time",
+        "Here is a list of the planets of the solar system, in order from the Sun, with notes:",
+    ]
+    alone = [engine.replace(cache="rk4v4").generate([prompt], 24)[0] for prompt in prompts]
+    assert engine.replace(cache="rk4v4", page_size=16, chunk=7).generate(prompts, 24) == alone
+
+
 @pytest.mark.skipif("DECODELAB_WIKITEXT" not in os.environ, reason="DECODELAB_WIKITEXT is not set")
 def test_wikitext_perplexity(engine, expected):
     text = Path(os.environ["DECODELAB_WIKITEXT"]).read_text(encoding="utf-8")

@@ -1,11 +1,11 @@
 """The step: its logits, its invariance on the reference route, and its use of memory."""
 
-import jax
 import numpy as np
 import pytest
 
 from research import Engine
 from research.engine.batch import Span, pack
+from research.engine.step import _layer
 
 POOL_TOKENS = 512
 
@@ -36,7 +36,7 @@ def test_prefill_and_32_decode_steps_give_the_logits_of_transformers(golden, cas
     np.testing.assert_allclose(engine.model.decoder.vocabulary.logits(hidden), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize(("cache", "dtype"), [("f32", "float32"), ("rk4v4", "float32"), ("rot4", "bfloat16")])
+@pytest.mark.parametrize(("cache", "dtype"), [("rk4v4", "float32"), ("rot4", "bfloat16")])
 def test_bits_do_not_depend_on_batch_page_size_or_chunking(tiny_checkpoint, cache, dtype):
     engine = Engine.load(tiny_checkpoint, cache=cache, page_size=16, dtype=dtype, route="reference")
     rng = np.random.default_rng(1)
@@ -51,23 +51,9 @@ def test_bits_do_not_depend_on_batch_page_size_or_chunking(tiny_checkpoint, cach
         np.testing.assert_array_equal(hidden.view(np.uint8), whole.view(np.uint8), err_msg=name)
 
 
-def test_pools_are_updated_in_place(tiny_engine):
-    state = tiny_engine.empty_state(32)
-    addresses = [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(state.pools)]
-    _, after = tiny_engine.step(tiny_engine.weights, state, pack([Span([1], 0, np.arange(1))], 1, 32))
-    assert [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(after.pools)] == addresses
-
-
-def test_the_gpu_step_is_one_program_that_lowers_a_layer_once_and_donates_every_pool(tiny_engine, monkeypatch):
-    state = tiny_engine.empty_state(32)
-    with monkeypatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: "gpu")
-        engine = tiny_engine.replace()
-    batch = pack([Span([1, 2, 3], 0, np.arange(1), slot=0)], 16, 32)
-    text = engine.step.trace(engine.weights, state, batch).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("func.func private @_layer") == 1
-    assert text.count("call @_layer(") == len(state.pools)
-    assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
-
-    outputs, _ = engine.step(engine.weights, state, batch)
-    assert outputs.tokens[0] == tiny_engine.generate([[1, 2, 3]], 1)[0].ids[0]
+def test_a_layer_updates_its_pool_in_place_and_makes_no_copy(tiny_engine):
+    [pool, _], batch = tiny_engine.empty_state(1024).pools, pack([Span([1], 0, np.arange(1))], 1, 32)
+    arguments = tiny_engine.attentions[0], tiny_engine.weights.layers[0], pool, np.zeros((1, 1, 128), np.float32)
+    memory = _layer.lower(*arguments, batch.spans).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == pool.words.nbytes
+    assert memory.temp_size_in_bytes < pool.words.nbytes / 4

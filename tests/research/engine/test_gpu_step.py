@@ -1,0 +1,65 @@
+"""The step as a GPU runs it: one program, whole matrices, the Hopper kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from models import PRESETS, Decoder
+from pallas_kernels.attention import Attention, PagedCache, PageLayout, reference
+from pallas_kernels.formats import get_format
+from pallas_kernels.routes import on_hopper
+from research import Engine
+from research.engine.batch import LATEST, Span, pack
+from research.engine.sampling import Sampling
+from research.engine.step import State, Weights, make_step
+from research.measure.quality import hidden_states
+
+PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "x" * 90]
+
+
+def gpu_step(attentions, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        return make_step(attentions)
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("cache", "width", "temperature"), [("bf16", 1, 0.0), ("rot4", 16, 1.0)])
+def test_llama31_8b_at_131072_lowers_one_layer_and_donates_every_pool(cache, width, temperature, monkeypatch):
+    layers, pages, layout = 32, 2048, PageLayout(get_format(cache), kv_heads=8, head_dim=128, page_size=64)
+    weights = Weights.of(nnx.eval_shape(lambda: Decoder(PRESETS["llama31_8b"].config, jnp.bfloat16, nnx.Rngs(0))))
+    state = jax.eval_shape(lambda: State.of(PagedCache.empty(layout, pages) for _ in range(layers)))
+    span = Span([LATEST] * width, 131072 - width, np.arange(pages), 0, Sampling(temperature, top_p=0.9))
+    step = gpu_step([Attention("hopper")] * layers, monkeypatch)
+    text = step.trace(weights, state, pack([span], width, pages)).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert (text.count("func.func private @_layer"), text.count("call @_layer(")) == (1, layers)
+    assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
+
+
+class Untiled(Attention):
+    """Reference attention under another route's name, so that the rest of the step takes the GPU's path."""
+
+    __call__ = staticmethod(reference.attend)
+
+
+def test_the_untiled_step_gives_the_reference_answers(tiny_engine, monkeypatch):
+    engine = tiny_engine.replace()
+    monkeypatch.setattr(engine, "step", gpu_step([Untiled("hopper")] * len(engine.layouts), monkeypatch))
+    assert engine.generate(PROMPTS, 8, temperature=0.5) == tiny_engine.generate(PROMPTS, 8, temperature=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.parametrize("cache", ["bf16", "int8"])
+def test_the_hopper_route_follows_the_reference(tiny_checkpoint, cache):
+    engine = Engine.load(tiny_checkpoint, cache=cache, dtype="float32", route="hopper")
+    slow = engine.replace(route="reference")
+    for answer in engine.generate(PROMPTS, 16):
+        ids = np.array(answer.prompt_ids + answer.ids)
+        ours, expected = hidden_states(engine, ids), hidden_states(slow, ids)
+        assert np.linalg.norm(ours - expected) < 0.03 * np.linalg.norm(expected)
+        logits = np.asarray(engine.model.decoder.vocabulary.logits(expected[len(answer.prompt_ids) - 1 : -1]))
+        assert (logits.max(-1) - logits[np.arange(len(logits)), answer.ids]).max() < 0.2  # Near ties may flip.
