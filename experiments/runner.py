@@ -48,8 +48,8 @@ def run_jobs(jobs: Sequence[Job], sweep: bool) -> bool:
             new = [{**_identity(job), "started": started, **row} for row in measured]
             append_results(results, new)
             rows += new
-            gc.collect()  # arrays in reference cycles, and compiled programs, would outlive their job
-            jax.clear_caches()
+            jax.clear_caches()  # traced programs hold arrays as constants
+            gc.collect()
             advance(1)
             if (error := new[0]["error"]) and error not in errors:
                 errors.add(error)
