@@ -13,7 +13,7 @@ from research.engine.sampling import Sampling, SamplingRows
 SPAN_ROWS = 16
 """The width of a step that is not plain decode."""
 PREFILL_SPANS = 32
-"""The most spans in one such step."""
+"""The spans in a full chunk of the default size."""
 SLOTS = 256
 """The most requests that run at once. Each has a slot in the state for its latest token."""
 NO_SLOT = SLOTS
@@ -41,10 +41,9 @@ class StepBatch(NamedTuple):
 
 def pack(spans: Sequence[Span], width: int, table_pages: int) -> StepBatch:
     """Pads to one of a few span counts, since each shape compiles once. Lengths and pages are only data."""
-    if width == 1:
-        count = 1 << (len(spans) - 1).bit_length()
-    else:
-        count = 4 if len(spans) <= 4 else max(len(spans), PREFILL_SPANS)
+    count = 1 << (len(spans) - 1).bit_length()
+    if width > 1:
+        count = 4 if count <= 4 else max(count, PREFILL_SPANS)
     spans = [*spans, *[Span((), 0, np.empty(0, np.int32))] * (count - len(spans))]
     tokens, tables = np.zeros((count, width), np.int32), np.zeros((count, table_pages), np.int32)
     for i, span in enumerate(spans):

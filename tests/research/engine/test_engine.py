@@ -8,7 +8,8 @@ from pallas_kernels.errors import InputError
 from research import Engine
 from research.engine.scheduler import Scheduler
 
-PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "0123456789abcdef", "x" * 90]
+# With 20 new tokens each, these do not fit the pool together.
+PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "0123456789abcdef", "x" * 440]
 
 
 def ids_of(answers):
@@ -42,7 +43,7 @@ def test_answers_are_the_same_alone_batched_chunked_and_after_waiting(tiny_engin
     engine = tiny_engine.replace(cache="rk4v4")
     alone = [engine.generate([prompt], 20, **sampling)[0] for prompt in PROMPTS]
     assert engine.generate(PROMPTS, 20, **sampling) == alone
-    assert engine.replace(max_tokens=128, page_size=32, chunk=23).generate(PROMPTS, 20, **sampling) == alone
+    assert engine.replace(chunk=23).generate(PROMPTS, 20, **sampling) == alone
 
 
 def test_seeds_belong_to_requests(tiny_engine):
