@@ -32,6 +32,7 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "perplexity": ("perplexity", "{:.3f}".format),
     "kl": ("KL (nats)", "{:.6f}".format),
     "top1_agreement": ("top-1", "{:.1%}".format),
+    "new_tokens": ("new tokens", "{:.0f}".format),
     "us_per_call": ("us/call", "{:,.1f}".format),
     "ms_per_step": ("ms/step", "{:,.2f}".format),
     "speedup": (f"vs {BASELINE}", "{:.2f}x".format),
@@ -40,7 +41,6 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "roofline_fraction": ("roofline", "{:.0%}".format),
     "relative_error": ("kernel error", "{:.1e}".format),
     "quantization_error": ("format error", "{:.1e}".format),
-    "text": ("text", lambda text: json.dumps(text, ensure_ascii=False)),  # shows control characters, never sends them
 }
 
 
@@ -57,6 +57,9 @@ def summary(frame: pd.DataFrame) -> str:
         | {title: _cells(done[name], show) for name, (title, show) in _METRICS.items() if name in done}
     )
     lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {heading}", 100), "", table.to_string(index=False), ""]
+    if "text" in done:  # as JSON, which shows control characters and never sends them to the terminal
+        for cache, label, text in zip(done["cache"], setting_labels(done), done["text"].fillna(""), strict=True):
+            lines += [f"{f'{cache} {label}'.strip()}: {json.dumps(text, ensure_ascii=False)}", ""]
     if "random" in set(done["weights_origin"]) and ("kl" in done or "text" in done):
         lines.append("The weights are random: these figures say nothing of a trained model's quality.")
     if "reference" in set(done["route"]) and _time_column(done):

@@ -46,3 +46,9 @@ def test_random_weights_and_failures_are_pointed_out():
     assert "The weights are random" in summary(frame)
     assert "1 more failed" in summary(frame)
     assert "random weights" in plot_formats(frame).get_suptitle()
+
+
+def test_generated_text_is_shown_whole_with_its_control_characters_escaped():
+    frame = compared("reference", *ROWS[:2]).assign(text=["é " * 200, "\x1b[2J\n"])
+    assert f'bf16: "{"é " * 200}"' in summary(frame)
+    assert 'fp8: "\\u001b[2J\\n"' in summary(frame)
