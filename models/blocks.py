@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from models.config import AttentionConfig, FeedForwardConfig
-from models.context import Context, Keys, Queries
+from models.context import Context
+from pallas_kernels.attention import HeadNorm, Heads
 
 
 def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
@@ -79,18 +80,20 @@ class Attention(nnx.Module):
         self.key_norm = build.norm(config.head_dim) if config.qk_norm else None
         self.output = build.linear(queries, build.hidden, bias=config.output_bias)
 
-    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> tuple[Queries, Keys, Keys]:
-        config = self.config
-        heads = self.qkv(x).reshape(*x.shape[:-1], -1, config.head_dim)
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=-2)
-        if self.query_norm is not None and self.key_norm is not None:
-            q, k = self.query_norm(q), self.key_norm(k)
-        return config.rope(q, positions), config.rope(k, positions), v
+    @property
+    def norm(self) -> HeadNorm | None:
+        if self.query_norm is None or self.key_norm is None:
+            return None
+        assert self.query_norm.scale is not None and self.key_norm.scale is not None
+        return HeadNorm(self.query_norm.scale[...], self.key_norm.scale[...], self.query_norm.epsilon)
 
-    def mix(
-        self, projected: tuple[Queries, Keys, Keys], state: Any, context: Context
-    ) -> tuple[Float[Array, "spans width channels"], Any]:
-        out, state = context.attend(self.config, *projected, state)
+    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> Heads:
+        """Norms and RoPE are left to the context, which can fuse them with its append."""
+        dim = self.config.head_dim
+        return Heads(self.qkv(x).reshape(*x.shape[:-1], -1, dim), *self.config.rope.turns(positions, dim))
+
+    def mix(self, heads: Heads, state: Any, context: Context) -> tuple[Float[Array, "spans width channels"], Any]:
+        out, state = context.attend(self.config, heads, self.norm, state)
         return out.reshape(*out.shape[:2], -1), state
 
 

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from models.config import AttentionConfig
+from pallas_kernels.attention import HeadNorm, Heads
 
 type Queries = Float[Array, "spans width heads dim"]
-type Keys = Float[Array, "spans width kv_heads dim"]
 
 
 class Context(Protocol):
@@ -25,7 +25,7 @@ class Context(Protocol):
         """Applies a function that treats each row of [spans, width, ...] arrays on its own."""
         ...
 
-    def attend(self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: Any) -> tuple[Queries, Any]:
+    def attend(self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: Any) -> tuple[Queries, Any]:
         """Causal attention, and the layer's state with these keys and values in it."""
         ...
 
@@ -39,7 +39,8 @@ class Cacheless:
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
         return function(*arrays)
 
-    def attend(self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: None) -> tuple[Queries, None]:
+    def attend(self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: None) -> tuple[Queries, None]:
+        q, k, v = heads.split(config.kv_heads, norm)
         k, v = k.astype(jnp.float32), v.astype(jnp.float32)
 
         def column(query: Float[Array, "spans heads dim"], position: Int[Array, " spans"]) -> Array:

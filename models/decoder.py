@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from models.blocks import Attention, Builder, FeedForward, precision
 from models.config import LayerConfig, ModelConfig
-from models.context import Cacheless, Context, Keys, Queries
+from models.context import Cacheless, Context
+from pallas_kernels.attention import Heads
 
 
 class Layer(nnx.Module):
@@ -32,7 +33,7 @@ class Layer(nnx.Module):
         with jax.named_scope("finish"):
             return context.rowwise(self.finish, x, mixed), state
 
-    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> tuple[Queries, Keys, Keys]:
+    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> Heads:
         return self.mixer.project(self.mixer_norm(x), positions)
 
     def finish(

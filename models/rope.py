@@ -57,10 +57,7 @@ class Rope:
         kept = self.scaling.kept(self.theta, plain)
         return plain * (kept + (1 - kept) / self.scaling.factor)
 
-    def __call__(
-        self, x: Float[Array, "*rows heads dim"], positions: Int[Array, "*rows"]
-    ) -> Float[Array, "*rows heads dim"]:
-        angles = positions[..., None, None].astype(jnp.float32) * self.frequencies(x.shape[-1]).astype(np.float32)
-        cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    def turns(self, positions: Int[Array, "*rows"], dim: int) -> tuple[Float[Array, "*rows pairs"], ...]:
+        """The cosine and the sine of each pair's angle, times the gain."""
+        angles = positions[..., None].astype(jnp.float32) * self.frequencies(dim).astype(np.float32)
+        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)

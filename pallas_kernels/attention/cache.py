@@ -112,6 +112,13 @@ class PagedCache:
         """Every slot holds an encoded standard normal key and value."""
         return cls(_random_words(layout, pages, key), layout)
 
+    def slots(self, batch: Batch, width: int) -> tuple[Int32[Array, "spans width"], ...]:
+        """Each row's page, record in it and token in that. A dead row's page is past the pool's end."""
+        row = jnp.arange(width)
+        index, slot = jnp.divmod(batch.starts[:, None] + row, self.layout.page_size)
+        page = jnp.take_along_axis(batch.tables, index, axis=1, mode="fill", fill_value=-1)
+        return jnp.where((row < batch.rows[:, None]) & (page >= 0), page, len(self.words)), *jnp.divmod(slot, RECORD)
+
     def read(self, table: Int32[Array, " pages"], records: Int32[Array, " n"]) -> tuple[Array, Array]:
         """Keys and values `[kv_heads, 16 n, dim]`, still transformed, of the sequence's records with these numbers."""
         page, record = jnp.divmod(records, self.layout.page_size // RECORD)
@@ -146,14 +153,11 @@ def append(
     batch: Batch,
 ) -> PagedCache:
     """Transforms, quantizes and stores the live rows. Under a `jit` that donates the cache, this is in place."""
-    layout, row = cache.layout, jnp.arange(keys.shape[1])
-    wanted = (len(batch.rows), len(row), layout.kv_heads, layout.head_dim)
+    layout = cache.layout
+    wanted = (len(batch.rows), keys.shape[1], layout.kv_heads, layout.head_dim)
     if keys.shape != wanted or values.shape != wanted:
         raise InputError(f"keys {keys.shape} and values {values.shape} must both have the shape {wanted}")
-    index, slot = jnp.divmod(batch.starts[:, None] + row, layout.page_size)
-    page = jnp.take_along_axis(batch.tables, index, axis=1, mode="fill", fill_value=-1)
-    page = jnp.where((row < batch.rows[:, None]) & (page >= 0), page, len(cache.words))
-    record, token = jnp.divmod(slot, RECORD)
+    page, record, token = cache.slots(batch, keys.shape[1])
     offsets = jnp.asarray(layout.offsets())[token][:, :, None]
     where = page[..., None, None], jnp.arange(layout.kv_heads)[:, None], record[..., None, None], offsets
     return PagedCache(cache.words.at[where].set(layout.encode(keys, values), mode="drop"), layout)

@@ -6,7 +6,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.attention import hopper, reference
 from pallas_kernels.attention.batch import MAX_WIDTH, Batch
-from pallas_kernels.attention.cache import PagedCache, PageLayout
+from pallas_kernels.attention.cache import PagedCache, PageLayout, append
+from pallas_kernels.attention.heads import HeadNorm, Heads
+from pallas_kernels.attention.hopper import ingest
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.routes import resolve_route
@@ -44,6 +46,19 @@ class Attention:
         if self.route == "hopper":
             return hopper.attend(q, cache, batch, scale=scale, window=window, tiles=self.tiles)
         return reference.attend(q, cache, batch, scale=scale, window=window)
+
+    def ingest(
+        self, heads: Heads, norm: HeadNorm | None, cache: PagedCache, batch: Batch
+    ) -> tuple[Float[Array, "spans width heads dim"], PagedCache]:
+        """The queries, normalized and turned, and the cache with the keys and values appended."""
+        if self.fuses_append(cache.layout):
+            return ingest.ingest(heads, norm, cache, batch)
+        q, keys, values = heads.split(cache.layout.kv_heads, norm)
+        return q, append(cache, keys, values, batch)
+
+    def fuses_append(self, layout: PageLayout) -> bool:
+        """Whether `ingest` is one kernel. If not, it is several XLA launches."""
+        return self.route == "hopper" and ingest.obstacle(layout) is None
 
     def check(self, layout: PageLayout, heads: int) -> None:
         if heads < 1 or heads % layout.kv_heads:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32
 from pallas_kernels.formats.codec import Codec, Encoded, absmax, in_steps, stored_scale
 from pallas_kernels.formats.levels import Uniform
 
-_CLIPS = np.linspace(0.6, 1, 11, dtype=np.float32)
+_CLIPS = np.linspace(0.6, 1, 11).tolist()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,13 +21,15 @@ class Clipped(Codec):
         return Uniform(zero=(2**self.bits - 1) / 2)
 
     def encode(self, x: Float32[Array, "... group"]) -> Encoded:
-        zero = self.widen.zero
+        zero, peak = self.widen.zero, absmax(x)
 
-        def codes(x: Array, scale: Array) -> Array:
+        def codes(scale: Array) -> Array:
             return jnp.clip(jnp.round(in_steps(x, scale) + zero), 0, 2 * zero)
 
-        scales = stored_scale(absmax(x) * (_CLIPS / zero))
-        trial, scale = x[..., None, :], scales[..., None]
-        errors = ((self.widen(codes(trial, scale)) * scale - trial) ** 2).sum(-1)
-        best = jnp.take_along_axis(scales, errors.argmin(-1, keepdims=True), axis=-1)
-        return codes(x, best), best
+        best, least = stored_scale(peak / zero), jnp.inf
+        for clip in _CLIPS:
+            scale = stored_scale(peak * (clip / zero))
+            misses = self.widen(codes(scale)) * scale.astype(jnp.float32) - x
+            error = (misses * misses).sum(-1, keepdims=True)
+            best, least = jnp.where(error < least, scale, best), jnp.minimum(error, least)
+        return codes(best), best

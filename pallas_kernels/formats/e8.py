@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float32
 
 from pallas_kernels.errors import InputError
@@ -13,9 +14,10 @@ from pallas_kernels.formats.levels import Uniform
 def _nearest_d8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
     """The nearest whole numbers with an even sum."""
     point = jnp.round(y)
-    worst = jnp.arange(8) == jnp.abs(y - point).argmax(-1, keepdims=True)
-    odd = point.sum(-1, keepdims=True) % 2 != 0
-    return point + (odd & worst) * jnp.where(y >= point, 1.0, -1.0)
+    misses, index = jnp.abs(y - point), lax.broadcasted_iota(jnp.int32, y.shape, y.ndim - 1)
+    worst = index == jnp.where(misses == absmax(misses), index, 8).min(-1, keepdims=True)
+    odd = point.sum(-1, keepdims=True).astype(jnp.int32) & 1 == 1
+    return jnp.where(odd & worst, jnp.where(y >= point, point + 1, point - 1), point)
 
 
 def nearest_e8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:

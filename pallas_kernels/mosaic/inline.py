@@ -24,11 +24,11 @@ _interpreting = contextvars.ContextVar("interpreting", default=False)
 
 
 @contextlib.contextmanager
-def interpreted() -> Iterator[None]:
-    """Runs kernels on the CPU, slowly, with race detection. Needs jax 0.12."""
+def interpreted(detect_races: bool = True) -> Iterator[None]:
+    """Runs kernels on the CPU, slowly. Needs jax 0.12."""
     token = _interpreting.set(True)
     try:
-        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)):
             yield
     finally:
         _interpreting.reset(token)

@@ -136,7 +136,9 @@ class Engine:
 
     @property
     def kernel_name(self) -> str:
-        return self.attentions[0].name
+        attention = self.attentions[0]
+        unfused = attention.route != "reference" and not attention.fuses_append(self.layouts[0])
+        return attention.name + "+xla_append" * unfused
 
     @property
     def kv_bytes_per_token(self) -> int:

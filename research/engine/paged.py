@@ -15,8 +15,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from models.config import AttentionConfig
-from models.context import Keys, Queries
-from pallas_kernels.attention import Attention, Batch, PagedCache, append
+from models.context import Queries
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
 from research.engine.batch import SPAN_ROWS
 
 
@@ -34,9 +34,9 @@ class Paged:
         return function(*arrays)
 
     def attend(
-        self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: PagedCache
+        self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> tuple[Queries, PagedCache]:
-        cache = append(state, k, v, self.batch)
+        q, cache = self.attention.ingest(heads, norm, state, self.batch)
         return self.attention(q, cache, self.batch, scale=config.scale, window=config.window), cache
 
 
@@ -47,20 +47,22 @@ class Invariant(Paged):
         return in_tiles(function, jnp.arange(self.width) < self.batch.rows[:, None], arrays)
 
     def attend(
-        self, config: AttentionConfig, q: Queries, k: Keys, v: Keys, state: PagedCache
+        self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> tuple[Queries, PagedCache]:
-        room = max(len(q), 2)
-        rows = [_pad(x, room, SPAN_ROWS) for x in (q, k, v)]
+        count = len(heads.vectors)
+        room = max(count, 2)
+        rows = jax.tree.map(lambda x: _pad(x, room, SPAN_ROWS), heads)
         spans = jax.tree.map(lambda x: _pad(x, room), self.batch)
 
         def one_span(i: Int[Array, ""], carry: tuple[Queries, PagedCache]) -> tuple[Queries, PagedCache]:
             out, cache = carry
-            span, (q, k, v) = _slice((spans, rows), i, 1)
-            part, cache = Paged(span, SPAN_ROWS, self.attention).attend(config, q, k, v, cache)
+            span, heads = _slice((spans, rows), i, 1)
+            part, cache = Paged(span, SPAN_ROWS, self.attention).attend(config, heads, norm, cache)
             return _update(out, part, i), cache
 
-        out, cache = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (jnp.zeros_like(rows[0]), state))
-        return out[: len(q), : self.width], cache
+        empty = jnp.zeros_like(rows.vectors[:, :, : config.heads])
+        out, cache = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state))
+        return out[:count, : self.width], cache
 
 
 def in_tiles[T](function: Callable[..., T], live: Bool[Array, "*rows"], arguments: tuple, tile: int = SPAN_ROWS) -> T:

@@ -14,7 +14,7 @@ import safetensors.numpy
 from jaxtyping import Array, BFloat16, Float
 
 from models import Model
-from models.context import Cacheless, Keys, Queries
+from models.context import Cacheless
 from models.decoder import Layer
 from pallas_kernels.errors import InputError
 
@@ -104,6 +104,7 @@ def capture(model: Model, ids: Sequence[int] | np.ndarray, layers: Sequence[int]
 @jax.jit
 def _run_layer(
     layer: Layer, x: Float[Array, "1 tokens hidden"]
-) -> tuple[Float[Array, "1 tokens hidden"], tuple[Queries, Keys, Keys]]:
+) -> tuple[Float[Array, "1 tokens hidden"], tuple[Array, Array, Array]]:
     context = Cacheless(jnp.arange(x.shape[1])[None])
-    return layer(x, None, context)[0], layer.project(x, context.positions)
+    heads = layer.project(x, context.positions).split(layer.mixer.config.kv_heads, layer.mixer.norm)
+    return layer(x, None, context)[0], heads

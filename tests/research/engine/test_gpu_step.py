@@ -44,6 +44,9 @@ class Untiled(Attention):
 
     __call__ = staticmethod(reference.attend)
 
+    def fuses_append(self, layout):
+        return False
+
 
 def test_the_untiled_step_gives_the_reference_answers(tiny_engine, monkeypatch):
     engine = tiny_engine.replace()

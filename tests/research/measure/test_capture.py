@@ -35,7 +35,7 @@ def test_keys_and_values_are_those_that_the_engine_caches(tiny_engine, captured)
 
 def test_queries_are_the_last_sixteen_after_rope(tiny_engine, captured):
     decoder = tiny_engine.model.decoder
-    queries, _, _ = decoder.layers[0].project(decoder.vocabulary.embed(IDS[32:]), np.arange(32, 48))
+    queries, _, _ = decoder.layers[0].project(decoder.vocabulary.embed(IDS[32:]), np.arange(32, 48)).split(1, None)
     np.testing.assert_allclose(captured.queries[0].astype(np.float32), queries, rtol=2**-8, atol=1e-5)
 
 

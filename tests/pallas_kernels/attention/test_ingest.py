@@ -1,0 +1,87 @@
+"""The fused kernel against XLA's norms, RoPE and append."""
+
+import contextlib
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache, PageLayout
+from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.attention.hopper.ingest import obstacle
+from pallas_kernels.formats import FORMATS, CacheFormat
+from pallas_kernels.formats.absmax import AbsMax
+from pallas_kernels.mosaic.inline import interpreted
+from pallas_kernels.routes import on_hopper
+
+SHAPES = [
+    (64, 3, 9, False, "float32"),
+    (96, 2, 2, True, "bfloat16"),
+    (128, 5, 10, True, "bfloat16"),
+    (256, 1, 6, False, "bfloat16"),
+]
+GRID = [(name, shape) for name in FORMATS for shape in SHAPES]
+SHARE = [(name, SHAPES[i % len(SHAPES)]) for i, name in enumerate(FORMATS)]
+TABLE = jnp.array([2, 0])
+
+
+def arguments(name, shape):
+    """Three rows across a page edge, then a span that is all padding."""
+    dim, kv_heads, heads, normed, dtype = shape
+    rng = np.random.default_rng(0)
+    vectors, angles = rng.normal(0, 3, (2, 4, heads + 2 * kv_heads, dim)), rng.uniform(0, 7, (2, 4, dim // 2))
+    norm = HeadNorm(*jnp.asarray(rng.normal(1, 0.3, (2, dim)), dtype), eps=0.5) if normed else None
+    cache = PagedCache.random(PageLayout(FORMATS[name], kv_heads, dim, 32), 3, jax.random.key(0))
+    batch = Batch(jnp.stack([TABLE, jnp.array([1, 1])]), jnp.array([30, 5]), jnp.array([3, 0]))
+    return Heads(jnp.asarray(vectors, dtype), jnp.cos(angles), jnp.sin(angles)), norm, cache, batch
+
+
+@pytest.mark.skipif(not on_hopper() and jax.__version_info__ < (0, 12), reason="needs a Hopper GPU or the interpreter")
+@pytest.mark.parametrize(("name", "shape"), GRID if on_hopper() else SHARE)
+def test_the_kernel_stores_what_xla_stores(name, shape):
+    heads, norm, before, batch = arguments(name, shape)
+    assert Attention("hopper").fuses_append(before.layout)
+    # The twin of a scatter rewrites a whole page, which the race detector would report.
+    with contextlib.nullcontext() if on_hopper() else interpreted(detect_races=False):
+        q, after = Attention("hopper").ingest(heads, norm, before, batch)
+    wanted_q, wanted = jax.jit(Attention("reference").ingest)(heads, norm, before, batch)
+    assert relative_error(np.asarray(q), np.asarray(wanted_q, np.float64)) < 1e-3
+
+    written = np.zeros(before.words.shape, bool)
+    for page, record, token in [(2, 1, 14), (2, 1, 15), (0, 0, 0)]:
+        written[page, :, record, before.layout.offsets()[token]] = True
+    np.testing.assert_array_equal(np.asarray(after.words)[~written], np.asarray(before.words)[~written])
+    # Sums in another order can flip a key's last bit, and the rotation spreads that over its vector's codes.
+    for ours, theirs in zip(*(cache.read(TABLE, jnp.arange(3)) for cache in (after, wanted)), strict=True):
+        ours, theirs = np.asarray(ours)[:, 30:33], np.asarray(theirs)[:, 30:33]
+        assert np.isclose(ours, theirs, rtol=2e-3, atol=1e-5).all(-1).mean() > 0.6
+        assert relative_error(ours, theirs) < 0.01
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(("name", "shape"), SHARE)
+def test_lowers_to_one_kernel_that_updates_the_pool_in_place(name, shape):
+    traced = jax.jit(Attention("hopper").ingest).trace(*arguments(name, shape))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert (text.count("@mosaic_gpu"), text.count("output_operand_alias<"), text.count("stablehlo.scatter")) == (
+        1,
+        1,
+        0,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Median(AbsMax):
+    def encode(self, x):
+        return super().encode(x - jnp.sort(x)[..., 5:6])
+
+
+@pytest.mark.parametrize(
+    ("codec", "cause"), [(Median(bits=4), "sort in Median.encode"), (AbsMax(bits=3), "3-bit codes")]
+)
+def test_a_codec_that_the_kernel_cannot_run_is_appended_by_xla(codec, cause):
+    layout = PageLayout(CacheFormat("mine", FORMATS["bf16"].key, codec), 1, 64, 16)
+    assert obstacle(layout) == cause
+    assert not Attention("hopper").fuses_append(layout)
