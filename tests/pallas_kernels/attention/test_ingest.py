@@ -46,18 +46,18 @@ def test_the_kernel_stores_what_xla_stores(name, shape):
     # The twin of a scatter rewrites a whole page, which the race detector would report.
     with contextlib.nullcontext() if on_hopper() else interpreted(detect_races=False):
         q, after = Attention("hopper").ingest(heads, norm, before, batch)
-    wanted_q, wanted = jax.jit(Attention("reference").ingest)(heads, norm, before, batch)
+    # Not under one jit, where XLA may skip rounding the keys to bfloat16.
+    wanted_q, wanted = Attention("reference").ingest(heads, norm, before, batch)
     assert relative_error(np.asarray(q), np.asarray(wanted_q, np.float64)) < 1e-3
 
     written = np.zeros(before.words.shape, bool)
     for page, record, token in [(2, 1, 14), (2, 1, 15), (0, 0, 0)]:
         written[page, :, record, before.layout.offsets()[token]] = True
     np.testing.assert_array_equal(np.asarray(after.words)[~written], np.asarray(before.words)[~written])
-    # Sums in another order can flip a key's last bit, and the rotation spreads that over its vector's codes.
+    # Sums in another order can flip a last bit, and with it a code that lay on a boundary.
     for ours, theirs in zip(*(cache.read(TABLE, jnp.arange(3)) for cache in (after, wanted)), strict=True):
         ours, theirs = np.asarray(ours)[:, 30:33], np.asarray(theirs)[:, 30:33]
-        assert np.isclose(ours, theirs, rtol=2e-3, atol=1e-5).all(-1).mean() > 0.6
-        assert relative_error(ours, theirs) < 0.01
+        assert np.isclose(ours, theirs, rtol=2e-3, atol=1e-5).mean() > 0.99
 
 
 @pytest.mark.lowering
