@@ -14,9 +14,6 @@ from pallas_kernels.mosaic.inline import REF, SCALAR, Layout, Ref, elements, inl
 
 type Reduction = Literal["max", "add"]
 
-REDUCTION_SCRATCH = 256
-"""float32 elements that `reduce_columns` needs for each warpgroup."""
-
 PARAMS = plgpu.CompilerParams(
     approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
 )

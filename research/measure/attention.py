@@ -1,11 +1,13 @@
 """One attention call alone: its time on a workload, and its error on a real model's activations."""
 
 import dataclasses
+import functools
 import time
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import Batch, PagedCache, PageLayout, Tiles, select_attention
@@ -18,8 +20,9 @@ from research.measure.capture import Capture
 
 COLD_BYTES = 400e6
 """Bytes read between two uses of a pool on a GPU: eight times an H100's L2."""
-_CALLS = 64
-_MOST_POOLS = 256
+_CALLS = 32
+_MOST_POOLS, _MOST_LAPS = 256, 16
+_BYTES_PER_DISPATCH = 25e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,19 +107,24 @@ def time_attention(
     copies = pools_for_cold_cache(moved) if on_gpu else 1
     caches = [problem.cache] + [jax.tree.map(jnp.copy, problem.cache) for _ in range(copies - 1)]
     calls = -(-_CALLS // copies) * copies if attend.route != "reference" else copies
+    # A chain of short calls is repeated on the device, or the host's dispatch would be what is timed.
+    laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS) if attend.route != "reference" else 1
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
-        outs = [q]
-        for call in range(calls):
-            outs.append(attend(outs[-1], caches[call % copies], batch, scale=problem.scale, window=problem.window))
-        return outs[1], outs[-1]
+        def call(q: Array, number: int) -> Array:
+            return attend(q, caches[number % copies], batch, scale=problem.scale, window=problem.window)
+
+        first = call(q, calls - 1)
+        return first, lax.fori_loop(0, laps, lambda _, q: functools.reduce(call, range(calls), q), first)
 
     start = time.perf_counter()
     compiled = jax.jit(chain).lower(problem.q, caches, problem.batch).compile()
     compile_s = time.perf_counter() - start
     first = np.asarray(compiled(problem.q, caches, problem.batch)[0])
     error = max(relative_error(first[span], problem.expected(span)) for span in {0, len(first) - 1})
-    seconds, spread = (x / calls for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch)))
+    seconds, spread = (
+        x / (1 + laps * calls) for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch))
+    )
     return AttentionTiming(
         route=attend.route,
         kernel=attend.name,

@@ -96,7 +96,7 @@ def partials(
                 *Ring.scratch(shape.warpgroups, shape.stages, shape.block // RECORD, shape.layout.record_words, copies),
                 operand(dim, shape.keys.widener.dtype),
                 operand(shape.block, shape.values.widener.dtype),
-                plgpu.SMEM((shape.warpgroups, sync.REDUCTION_SCRATCH), jnp.float32),
+                plgpu.SMEM((shape.warpgroups, shape.reduction_scratch), jnp.float32),
             ),
             grid=(shape.ctas,),
             grid_names=("cta",),

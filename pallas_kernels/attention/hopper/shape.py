@@ -12,6 +12,7 @@ from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
 
 _SHARED_BYTES = 227 * 1024
+_BYTES_IN_FLIGHT = 160 * 1024  # per SM; more only delays every warpgroup's first block
 _H100_SMS = 132  # for lowering without a card
 
 
@@ -34,11 +35,14 @@ class Shape:
     def tuned(cls, layout: PageLayout, group: int, width: int, tiles: Tiles) -> "Shape":
         ctas = tiles.ctas or getattr(jax.devices()[0], "core_count", _H100_SMS)
         shape = cls(layout, group, width, block=64, stages=1, warpgroups=1, ctas=ctas)
-        narrow = shape.columns * layout.head_dim <= 16 * 128
         token_bytes = layout.format.bytes_per_token(layout.head_dim)
-        block = tiles.block or (128 if narrow and token_bytes <= 160 and layout.head_dim <= 128 else 64)
-        for warpgroups in [tiles.warpgroups] if tiles.warpgroups else range(4 if narrow else 2, 0, -1):
-            for stages in [tiles.stages] if tiles.stages else (3, 2, 1) if warpgroups == 1 else (3, 2):
+        block = tiles.block or (128 if token_bytes <= 80 and shape.columns <= 16 else 64)
+        # Outputs, scores and softmax state, and the operand: what is left of a thread's share must hold the rest.
+        registers = shape.columns * (layout.head_dim + 128) // 128 + layout.head_dim * block // 256
+        most = 4 if registers <= 64 else 3 if registers <= 100 else 2
+        for warpgroups in [tiles.warpgroups] if tiles.warpgroups else range(most, 0, -1):
+            deep = 3 * warpgroups * block * token_bytes <= _BYTES_IN_FLIGHT
+            for stages in [tiles.stages] if tiles.stages else [3] * deep + [2] + [1] * (warpgroups == 1):
                 shape = dataclasses.replace(shape, block=block, stages=stages, warpgroups=warpgroups)
                 if shape.shared_bytes <= _SHARED_BYTES:
                     return shape
@@ -73,7 +77,12 @@ class Shape:
         return Operand(self.layout.sides[1], self.layout.record_words, self.block, transposed=True)
 
     @property
+    def reduction_scratch(self) -> int:
+        """float32 elements with which all columns are reduced across warps at once."""
+        return 32 * self.columns
+
+    @property
     def shared_bytes(self) -> int:
         ring = self.stages * self.block // RECORD * self.layout.record_words
         operands = self.columns * (self.layout.head_dim + self.block)
-        return self.warpgroups * (2 * (ring + operands) + 1024) + 2048  # reductions; barriers and alignment
+        return self.warpgroups * (2 * (ring + operands) + 4 * self.reduction_scratch) + 3072  # barriers, alignment
