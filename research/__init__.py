@@ -1,5 +1,5 @@
 """What a notebook imports: the engine here, and measurements in `research.measure`."""
 
-from research.engine import Answer, Engine
+from research.engine import Answer, Engine, Request, plan_memory
 
-__all__ = ["Answer", "Engine"]
+__all__ = ["Answer", "Engine", "Request", "plan_memory"]

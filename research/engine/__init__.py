@@ -1,5 +1,7 @@
-"""Batched generation over a paged, quantized cache."""
+"""Continuous batching over a paged, quantized cache."""
 
-from research.engine.engine import Answer, Engine
+from research.engine.engine import Engine
+from research.engine.memory import DoesNotFit, MemoryPlan, plan_memory
+from research.engine.request import Answer, Request
 
-__all__ = ["Answer", "Engine"]
+__all__ = ["Answer", "DoesNotFit", "Engine", "MemoryPlan", "Request", "plan_memory"]

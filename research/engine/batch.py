@@ -13,12 +13,14 @@ from research.engine.sampling import Sampling, SamplingRows
 SPAN_ROWS = 16
 """The width of a step that is not plain decode."""
 PREFILL_SPANS = 32
-"""The spans in a full chunk of the default size."""
+"""The fewest spans of a prefill step, but for one of a few short prompts."""
 SLOTS = 256
 """The most requests that run at once. Each has a slot in the state for its latest token."""
 NO_SLOT = SLOTS
 LATEST = -1
 """Stands for the token last sampled into the span's slot, which the host may not have seen yet."""
+LATEST_UNLESS_END = -2
+"""The same, but if that was an end token the device leaves the span out."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,21 @@ class StepBatch(NamedTuple):
     slots: Int[np.ndarray, " spans"]
     sampling: SamplingRows | None
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        """Batches of one engine that agree in this share a compiled step."""
+        return self.tokens.shape, self.sampling and self.sampling.cuts is None
+
+
+def padded_spans(count: int, width: int) -> int:
+    """One of a few span counts, since each shape compiles once."""
+    power = 1 << (count - 1).bit_length()
+    return power if width == 1 else 4 if power <= 4 else max(power, PREFILL_SPANS * SPAN_ROWS // width)
+
 
 def pack(spans: Sequence[Span], width: int, table_pages: int) -> StepBatch:
-    """Pads to one of a few span counts, since each shape compiles once. Lengths and pages are only data."""
-    count = 1 << (len(spans) - 1).bit_length()
-    if width > 1:
-        count = 4 if count <= 4 else max(count, PREFILL_SPANS)
+    """Lengths and pages are only data, so a growing context keeps the batch's shape."""
+    count = padded_spans(len(spans), width)
     spans = [*spans, *[Span((), 0, np.empty(0, np.int32))] * (count - len(spans))]
     tokens, tables = np.zeros((count, width), np.int32), np.zeros((count, table_pages), np.int32)
     for i, span in enumerate(spans):

@@ -2,73 +2,41 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any, Literal, Self
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
 
-import jax
-import numpy as np
-
-from models import Model, ModelConfig, Tokenizer, load_config, load_model
-from pallas_kernels.attention import Attention, PagedCache, PageLayout, Tiles, select_attention
+from models import Model, Tokenizer, load_config, load_model
+from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
-from research.engine.batch import PREFILL_SPANS, SPAN_ROWS, pack
+from research.engine.batch import SPAN_ROWS
+from research.engine.device import claim_device, use_compilation_cache
+from research.engine.loop import Loop
+from research.engine.memory import plan_pool
 from research.engine.pages import pages_for
+from research.engine.request import Answer, Prompt, Request, checked_ids, require_room
 from research.engine.sampling import Sampling, request_key, require_count
-from research.engine.scheduler import Request, Scheduler
+from research.engine.scheduler import Scheduler
+from research.engine.settings import Settings
 from research.engine.step import State, Weights, make_step
-
-type Prompt = str | Sequence[int] | np.ndarray | jax.Array
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    """Without special tokens. Empty if the model has no tokenizer."""
-    ids: list[int]
-    """The new tokens, with the end token if one came."""
-    prompt_ids: list[int]
-    finish: Literal["end", "length"]
-
-
-@dataclass(frozen=True)
-class Settings:
-    """All that can change without loading the weights again. See `Engine.load`."""
-
-    cache: str | CacheFormat = "bf16"
-    page_size: int = 64
-    route: str = "auto"
-    tiles: Tiles | None = None
-    max_tokens: int = 8192
-    chunk: int = PREFILL_SPANS * SPAN_ROWS
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        for name in ("page_size", "max_tokens", "chunk"):
-            require_count(name, getattr(self, name))
-        require_count("seed", self.seed, least=0)
-
-    def for_layers(self, config: ModelConfig) -> tuple[list[PageLayout], list[Attention]]:
-        """Each layer's page layout and attention function. Refuses what the route cannot serve."""
-        cache, mixers = get_format(self.cache), [layer.mixer for layer in config.layers]
-        layouts = [PageLayout(cache, mixer.kv_heads, mixer.head_dim, self.page_size) for mixer in mixers]
-        return layouts, [
-            select_attention(self.route, layout, mixer.heads, tiles=self.tiles)
-            for layout, mixer in zip(layouts, mixers, strict=True)
-        ]
 
 
 class Engine:
-    """Use from one thread at a time. The pool is allocated by the first `generate`."""
+    """Use from one thread at a time. The pool is allocated by the first step."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings = model, settings
-        self.layouts, self.attentions = settings.for_layers(model.config)
+        self.memory, self.pages = plan_pool(model.config, model.dtype, settings)
+        self.table_pages = min(self.pages, pages_for(model.config.max_positions, settings.page_size))
+        self.layouts, self.attentions = settings.layouts(model.config), settings.attentions(model.config)
         self.weights = Weights.of(model.decoder)
-        self.step = make_step(self.attentions)
-        self._pages = pages_for(settings.max_tokens, settings.page_size)
-        self._state: State | None = None
+        self.step = make_step(self.attentions, model.end_tokens)
+        if gpu := claim_device().gpu:
+            use_compilation_cache()
+        self.chunk = settings.chunk_for(gpu)
+        scheduler = partial(Scheduler, self.pages, settings.page_size, self.chunk, settings.prompt_cache, SPAN_ROWS)
+        self._loop = Loop(scheduler, partial(State.empty, self.layouts, self.pages), self.table_pages)
 
     @classmethod
     def load(
@@ -82,7 +50,9 @@ class Engine:
         max_tokens: int | None = None,
         seed: int = Settings.seed,
         tiles: Tiles | None = None,
-        chunk: int = Settings.chunk,
+        chunk: int | None = None,
+        memory: str | int | None = None,
+        prompt_cache: bool = Settings.prompt_cache,
     ) -> Self:
         """Loads a preset, a hub id or a folder.
 
@@ -91,14 +61,18 @@ class Engine:
             page_size: Tokens per page.
             dtype: Of weights and activations: `float32` (the default on a CPU) or `bfloat16` (on a GPU).
             route: `auto`, `reference` or `hopper`.
-            max_tokens: The pool's size over all requests, rounded up to whole pages; 8,192 by default.
+            max_tokens: The pool's size over all requests, rounded up to whole pages. By default it is 8,192, or
+                all that `memory` has room for.
             seed: Draws a preset's random weights, and is the default seed of `generate`.
             tiles: The attention kernel's tile sizes, in place of its defaults.
-            chunk: The most prompt tokens in one step.
+            chunk: The most prompt tokens in one step: by default 2,048 on a GPU and 512 on a CPU.
+            memory: The size of a card that the engine must fit, such as `24GiB`.
+            prompt_cache: Whether requests share the pages of equal prefixes.
         """
-        max_tokens = Settings.max_tokens if max_tokens is None else max_tokens
-        settings = Settings(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed)
-        settings.for_layers(load_config(source))  # Refuse bad settings before gigabytes are read.
+        settings = Settings(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed, memory, prompt_cache)
+        config = load_config(source)
+        plan_pool(config, dtype, settings)  # Refuse before gigabytes are read, and claim the card before JAX starts.
+        settings.attentions(config)
         return cls(load_model(source, dtype, seed), settings)
 
     def replace(self, **settings: Any) -> Self:
@@ -127,7 +101,7 @@ class Engine:
 
     @property
     def max_tokens(self) -> int:
-        return self._pages * self.page_size
+        return self.pages * self.page_size
 
     @property
     def route(self) -> str:
@@ -151,8 +125,18 @@ class Engine:
             raise InputError(f"{self.model_name} has no tokenizer.json, so it takes token ids but no text")
         return self.model.tokenizer
 
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
+        return bool(self._loop.requests)
+
+    @property
+    def compile_s(self) -> float:
+        """The time spent so far on dispatching the first step of each shape."""
+        return sum(self._loop.compile_s.values())
+
     def empty_state(self, pages: int) -> State:
-        return State.of(PagedCache.empty(layout, pages) for layout in self.layouts)
+        return State.empty(self.layouts, pages)
 
     def generate(
         self,
@@ -164,74 +148,86 @@ class Engine:
         top_p: float | None = None,
         seed: int | Sequence[int] | None = None,
         chat: bool = False,
+        ignore_end: bool = False,
     ) -> list[Answer]:
         """Continues each prompt (text or token ids) to an end token or the limit. Greedy by default.
 
         `seed` is one for all prompts or one for each; the same prompt and seed give the same answer. With `chat`,
-        each prompt is a user's message and goes through the model's chat template. If any prompt is refused, none runs.
+        each prompt is a user's message and goes through the model's chat template. With `ignore_end`, only the limit
+        stops an answer. If any prompt is refused, none runs.
         """
         if isinstance(prompts, str):
             raise InputError("prompts must be a list; for one prompt, write [prompt]")
-        require_count("max_new_tokens", max_new_tokens)
-        sampling = Sampling(temperature, top_k, top_p)
-        encoded = [self._encode(f"prompt {i}", prompt, chat) for i, prompt in enumerate(prompts)]
-        for i, ids in enumerate(encoded):
-            self._check(f"prompt {i}", ids, max_new_tokens)
-        seed = self.settings.seed if seed is None else seed
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(encoded)
-        if len(seeds) != len(encoded):
-            raise InputError(f"{len(seeds)} seeds for {len(encoded)} prompts; give one for all or one for each")
+        prompts, sampling = list(prompts), Sampling(temperature, top_k, top_p)
+        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
+        if len(seeds) != len(prompts):
+            raise InputError(f"{len(seeds)} seeds for {len(prompts)} prompts; give one for all or one for each")
         requests = [
-            Request(ids, max_new_tokens, replace(sampling, key=request_key(seed, ids)))
-            for ids, seed in zip(encoded, seeds, strict=True)
+            self._request(f"prompt {i}", prompt, max_new_tokens, sampling, seeds[i], chat, ignore_end)
+            for i, prompt in enumerate(prompts)
         ]
-        self._run(requests)
-        return [self._answer(request) for request in requests]
+        try:
+            for request in requests:
+                self._loop.add(request)
+            for request in requests:
+                while not request.finish:
+                    self.advance()
+        finally:  # After an interrupt, nobody could collect them.
+            for request in requests:
+                self.cancel(request)
+        return [self.answer(request) for request in requests]
 
-    def _run(self, requests: Sequence[Request]) -> None:
-        scheduler = Scheduler(requests, self._pages, self.page_size, self.settings.chunk, self.model.end_tokens)
-        table_pages = min(self._pages, pages_for(self.model.config.max_positions, self.page_size))
-        # An interrupt can leave the state half donated, so the engine holds none while steps run.
-        state, self._state = self._state or self.empty_state(self._pages), None
-        unread = None
-        while (plan := scheduler.plan()) or unread:
-            dispatched = None
-            if plan:
-                outputs, state = self.step(self.weights, state, pack(plan.spans, plan.width, table_pages))
-                outputs.tokens.copy_to_host_async()
-                dispatched = plan, outputs.tokens
-            if unread:  # Waits for the step before, while the device has this one to go on with.
-                scheduler.record(unread[0], unread[1].tolist())
-            unread = dispatched
-        self._state = state
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 64,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        chat: bool = False,
+        ignore_end: bool = False,
+    ) -> Request:
+        """Queues one prompt, with the options of `generate`. It runs as `advance` is called."""
+        sampling = Sampling(temperature, top_k, top_p)
+        request = self._request("the prompt", prompt, max_new_tokens, sampling, seed, chat, ignore_end)
+        self._loop.add(request)
+        return request
 
-    def _encode(self, label: str, prompt: Prompt, chat: bool) -> list[int]:
-        if isinstance(prompt, str):
-            if chat and prompt:  # The template writes its own start token.
-                return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
-            return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
-        if chat:
-            raise InputError(f"{label} is not text, which chat=True needs")
-        ids = prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
-        if not isinstance(ids, list | tuple | range) or not all(isinstance(token, Integral) for token in ids):
-            raise InputError(f"{label} must be text or a list of token ids")
-        return [int(token) for token in ids]
+    def advance(self) -> list[Request]:
+        """Dispatches a step and reads the one before it. Returns the requests whose `ids` grew."""
+        return self._loop.advance(self.step, self.weights)
 
-    def _check(self, label: str, ids: Sequence[int], max_new_tokens: int) -> None:
-        if not ids:
-            raise InputError(f"{label} is empty; give at least one token")
-        config = self.model.config
-        if outside := [token for token in ids if not 0 <= token < config.vocab]:
-            raise InputError(f"{label} has id {outside[0]}, outside the vocabulary (0 to {config.vocab - 1})")
-        needed = Request(ids, max_new_tokens).tokens_needed
-        need = f"{label} ({len(ids)} tokens, {max_new_tokens} new) needs {needed} positions"
-        if needed > config.max_positions:
-            raise InputError(f"{need}, but {self.model_name} has {config.max_positions}; shorten it or max_new_tokens")
-        if needed > self.max_tokens:
-            raise InputError(f"{need}, but the pool holds {self.max_tokens}; raise max_tokens or shorten the request")
+    def cancel(self, request: Request) -> None:
+        """Frees its pages at once. It keeps the tokens that it has; a finished request is left as it is."""
+        self._loop.cancel(request)
 
-    def _answer(self, request: Request) -> Answer:
-        assert request.finish is not None
-        shown = request.answer[:-1] if request.finish == "end" else request.answer
-        text = self.model.tokenizer.decode(shown) if self.model.tokenizer else ""
-        return Answer(text, request.answer, list(request.prompt), request.finish)
+    def answer(self, request: Request) -> Answer:
+        """What a request has said so far."""
+        ids, finish = list(request.ids), request.finish
+        text = self.model.tokenizer.decode(ids[:-1] if finish == "end" else ids) if self.model.tokenizer else ""
+        return Answer(text, ids, list(request.prompt_ids), finish, request.cached_tokens, request.preemptions)
+
+    def free_pool(self) -> None:
+        """Gives back the pool's memory, and so empties the prompt cache. Unfinished requests will be recomputed."""
+        self._loop.restart()
+
+    def _request(
+        self, label: str, prompt: Prompt, limit: int, sampling: Sampling, seed: int | None, chat: bool, ignore_end: bool
+    ) -> Request:
+        require_count("max_new_tokens", limit)
+        ids = checked_ids(label, self._encode(label, prompt, chat), self.model)
+        sampling = replace(sampling, key=request_key(self.settings.seed if seed is None else seed, ids))
+        request = Request(ids, limit, sampling, frozenset() if ignore_end else self.model.end_tokens)
+        require_room(label, request, self.model, self.max_tokens)
+        return request
+
+    def _encode(self, label: str, prompt: Prompt, chat: bool) -> Prompt:
+        if not isinstance(prompt, str):
+            if chat:
+                raise InputError(f"{label} is not text, which chat=True needs")
+            return prompt
+        if chat and prompt:  # The template writes its own start token.
+            return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
+        return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []

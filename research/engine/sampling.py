@@ -1,6 +1,8 @@
 """Choosing the next token, on the device."""
 
+import hashlib
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -40,8 +42,8 @@ class Sampling:
 def request_key(seed: int, prompt: Sequence[int]) -> tuple[int, int]:
     """Depends on the request alone, and differs between prompts that share a seed."""
     require_count("seed", seed, least=0)
-    high, low = np.random.SeedSequence([seed, len(prompt), *prompt]).generate_state(2)
-    return int(high), int(low)
+    digest = hashlib.sha256(f"{seed} ".encode() + array("i", prompt).tobytes()).digest()
+    return int.from_bytes(digest[:4]), int.from_bytes(digest[4:8])
 
 
 class SamplingRows(NamedTuple):

@@ -11,8 +11,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from models import Decoder
-from pallas_kernels.attention import Attention, Batch, PagedCache
-from research.engine.batch import LATEST, NO_SLOT, SLOTS, StepBatch
+from pallas_kernels.attention import Attention, Batch, PagedCache, PageLayout
+from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
 from research.engine.paged import Invariant, Paged, in_tiles
 from research.engine.sampling import sample
 
@@ -53,6 +53,10 @@ class State(NamedTuple):
     def of(cls, pools: Iterable[PagedCache]) -> Self:
         return cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32))
 
+    @classmethod
+    def empty(cls, layouts: Iterable[PageLayout], pages: int) -> Self:
+        return cls.of(PagedCache.empty(layout, pages) for layout in layouts)
+
 
 class Outputs(NamedTuple):
     tokens: Int[Array, " spans"]
@@ -64,18 +68,21 @@ class Outputs(NamedTuple):
 type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]
 
 
-def make_step(attentions: Sequence[Attention]) -> Step:
+def make_step(attentions: Sequence[Attention], end_tokens: Iterable[int] = ()) -> Step:
     """A step for a model whose layers use these attention functions.
 
     On a GPU it is one program with its layers unrolled. On a CPU a launch costs nothing beside a layer's work, while
     compiling thirty copies of a layer takes long, so there each part is a program that all like layers share.
     """
-    step = functools.partial(_step, tuple(attentions))
+    step = functools.partial(_step, tuple(attentions), tuple(sorted(end_tokens)))
     return step if jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
 
 
-def _step(attentions: tuple[Attention, ...], weights: Weights, state: State, batch: StepBatch) -> tuple[Outputs, State]:
-    x, pools = _embed(weights.vocabulary, batch.tokens, batch.slots, state.latest), []
+def _step(
+    attentions: tuple[Attention, ...], end_tokens: tuple[int, ...], weights: Weights, state: State, batch: StepBatch
+) -> tuple[Outputs, State]:
+    x, rows = _embed(end_tokens, weights.vocabulary, state.latest, batch.tokens, batch.slots, batch.spans.rows)
+    batch, pools = batch._replace(spans=batch.spans._replace(rows=rows)), []
     for attention, layer, pool in zip(attentions, weights.layers, state.pools, strict=True):
         x, pool = _layer(attention, layer, pool, x, batch.spans)
         pools.append(pool)
@@ -84,11 +91,20 @@ def _step(attentions: tuple[Attention, ...], weights: Weights, state: State, bat
     return Outputs(tokens, x), State(tuple(pools), latest)
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
 def _embed(
-    vocabulary: Flat, tokens: Int[Array, "spans width"], slots: Int[Array, " spans"], latest: Int[Array, " slots"]
-) -> Float[Array, "spans width hidden"]:
-    return vocabulary.module().embed(jnp.where(tokens == LATEST, latest[slots][:, None], tokens))
+    end_tokens: tuple[int, ...],
+    vocabulary: Flat,
+    latest: Int[Array, " slots"],
+    tokens: Int[Array, "spans width"],
+    slots: Int[Array, " spans"],
+    rows: Int[Array, " spans"],
+) -> tuple[Float[Array, "spans width hidden"], Int[Array, " spans"]]:
+    """Also each span's rows: none after an end token, so that the span neither reads nor writes a page."""
+    previous = latest[slots]
+    if end_tokens:
+        rows = jnp.where((tokens[:, 0] == LATEST_UNLESS_END) & jnp.isin(previous, jnp.array(end_tokens)), 0, rows)
+    return vocabulary.module().embed(jnp.where(tokens < 0, previous[:, None], tokens)), rows
 
 
 @jax.jit(static_argnums=0, donate_argnums=2)
@@ -109,10 +125,10 @@ def _choose(
 ) -> tuple[Int[Array, " spans"], Int[Array, " slots"]]:
     last = jnp.maximum(batch.spans.rows - 1, 0)
     x, positions = x[jnp.arange(len(x)), last], batch.spans.starts + last
-    to_logits = vocabulary.module().logits
+    to_logits, slots = vocabulary.module().logits, jnp.where(batch.spans.rows > 0, batch.slots, NO_SLOT)
     if invariant:
-        live = jnp.asarray(batch.slots != NO_SLOT)
+        live = slots != NO_SLOT
         tokens = in_tiles(sample, live, (in_tiles(to_logits, live, (x,)), positions, batch.sampling), tile=1)
     else:
         tokens = sample(to_logits(x), positions, batch.sampling)
-    return tokens, latest.at[batch.slots].set(tokens, mode="drop")
+    return tokens, latest.at[slots].set(tokens, mode="drop")

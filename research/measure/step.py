@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.attention import PagedCache
+from pallas_kernels.attention import PagedCache, PageLayout
 from pallas_kernels.errors import InputError
 from research.engine import Engine
 from research.engine.batch import LATEST, SLOTS, Span, pack
@@ -39,7 +40,7 @@ def time_decode(
 ) -> StepTiming:
     """Times greedy decode for `batch` sequences of `context` tokens, or `batch` of each of several lengths.
 
-    The pool is made for the purpose and filled with random codes on shuffled pages, so nothing is prefilled. Every
+    The engine's pool gives way to one filled with random codes on shuffled pages, so nothing is prefilled. Every
     step writes each sequence's last position again, which holds the depth still. As in `generate`, the host packs
     each batch and reads tokens one step behind; a sample is the time from one read to the next.
     """
@@ -51,22 +52,21 @@ def time_decode(
     if not 1 <= len(lengths) <= SLOTS:
         raise InputError(f"a step runs 1 to {SLOTS} sequences, not {len(lengths)}")
 
+    pages = max(engine.memory.require(lengths), engine.pages)
     counts = [pages_for(length, engine.page_size) for length in lengths]
     tables = np.split(np.random.default_rng(seed).permutation(sum(counts)), np.cumsum(counts)[:-1])
     spans = [Span([LATEST], lengths[slot] - 1, table, slot) for slot, table in enumerate(tables)]
-    # One layer at a time, so that only one layer's scratch memory is live.
-    state = State.of(
-        jax.block_until_ready(PagedCache.random(layout, sum(counts), jax.random.fold_in(jax.random.key(seed), layer)))
-        for layer, layout in enumerate(engine.layouts)
-    )
-    jax.block_until_ready(engine.weights)
+    table_pages = max(*counts, engine.table_pages)
+    engine.free_pool()
+    state = _random_state(engine.layouts, pages, seed)
+    jax.block_until_ready((engine.weights, state))
 
     start = time.perf_counter()
-    unread, state = jax.block_until_ready(engine.step(engine.weights, state, pack(spans, 1, max(counts))))
+    unread, state = jax.block_until_ready(engine.step(engine.weights, state, pack(spans, 1, table_pages)))
     first = time.perf_counter() - start
     reads = []
     for _ in range(warmup + steps + 1):
-        outputs, state = engine.step(engine.weights, state, pack(spans, 1, max(counts)))
+        outputs, state = engine.step(engine.weights, state, pack(spans, 1, table_pages))
         outputs.tokens.copy_to_host_async()
         unread.tokens.tolist()
         reads.append(time.perf_counter())
@@ -82,6 +82,25 @@ def time_decode(
         weight_bytes=weight_bytes(engine),
         kv_bytes=kv_bytes(engine, lengths),
     )
+
+
+def _random_state(layouts: Sequence[PageLayout], pages: int, seed: int) -> State:
+    """Like layers get copies of one pool. It is drawn first, when the others' room is free for its temporaries."""
+    drawn = {
+        layout: jax.block_until_ready(PagedCache.random(layout, pages, jax.random.key(seed)))
+        for layout in dict.fromkeys(layouts)
+    }
+    return State.of(
+        jax.tree.map(jnp.copy, drawn[layout]) if layout in layouts[:index] else drawn[layout]
+        for index, layout in enumerate(layouts)
+    )
+
+
+def step_flops(engine: Engine, lengths: Sequence[int]) -> int:
+    """Of one decode step: the matrix products, and attention over the tokens that each layer sees."""
+    mixers = [layer.mixer for layer in engine.model.config.layers]
+    attention = sum(4 * m.heads * m.head_dim * min(length, m.window or length) for m in mixers for length in lengths)
+    return attention + 2 * len(lengths) * weight_bytes(engine) // jnp.dtype(engine.dtype).itemsize
 
 
 def weight_bytes(engine: Engine) -> int:

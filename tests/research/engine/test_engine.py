@@ -6,6 +6,7 @@ import pytest
 
 from pallas_kernels.errors import InputError
 from research import Engine
+from research.engine.batch import LATEST, LATEST_UNLESS_END, Span, pack
 from research.engine.scheduler import Scheduler
 
 # With 20 new tokens each, these do not fit the pool together.
@@ -39,11 +40,44 @@ def test_chat_applies_the_template_and_adds_no_second_start_token(tiny_engine):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 40, "top_p": 0.9}], ids=["greedy", "sampled"])
-def test_answers_are_the_same_alone_batched_chunked_and_after_waiting(tiny_engine, sampling):
+def test_answers_are_the_same_alone_batched_chunked_preempted_and_from_the_prompt_cache(tiny_engine, sampling):
+    engine, options = tiny_engine.replace(cache="rk4v4"), {"max_new_tokens": 40, "ignore_end": True, **sampling}
+    prompts = [*PROMPTS[:3], PROMPTS[3][:380]]
+    cold = engine.replace(prompt_cache=False)
+    alone = [cold.generate([prompt], **options)[0] for prompt in prompts]
+    together, again = engine.generate(prompts, **options), engine.generate(prompts[::-1], **options)[::-1]
+    assert together == again == cold.generate(prompts, **options) == alone
+    assert engine.replace(chunk=23).generate(prompts, **options) == alone
+    assert (together[3].preemptions, together[3].cached_tokens, again[3].cached_tokens) == (1, 0, 368)
+    if not sampling:
+        assert engine.replace(page_size=64).generate(prompts, **options) == alone
+
+
+def test_a_second_turn_reuses_the_pages_of_the_first_answer(tiny_engine):
     engine = tiny_engine.replace(cache="rk4v4")
-    alone = [engine.generate([prompt], 20, **sampling)[0] for prompt in PROMPTS]
-    assert engine.generate(PROMPTS, 20, **sampling) == alone
-    assert engine.replace(chunk=23).generate(PROMPTS, 20, **sampling) == alone
+    [first] = engine.generate(["hi"], 40, ignore_end=True)
+    turn = [*first.prompt_ids, *first.ids, 5, 6]
+    [warm], [cold] = (e.generate([turn], 8) for e in (engine, engine.replace(prompt_cache=False)))
+    assert (warm, warm.cached_tokens, cold.cached_tokens) == (cold, 32, 0)
+
+
+def test_requests_join_and_leave_between_steps(tiny_engine):
+    engine = tiny_engine.replace()
+    first, dropped = engine.submit(PROMPTS[0], 12), engine.submit(PROMPTS[1], 12)
+    while len(dropped.ids) < 3:
+        engine.advance()
+    engine.cancel(dropped)
+    late, never = engine.submit(PROMPTS[2], 12), engine.submit(PROMPTS[3], 12)
+    engine.cancel(never)
+    assert engine.answer(first).finish is None
+    streamed = []
+    while engine.busy:
+        streamed += [request.ids[-1] for request in engine.advance() if request is late]
+    engine.cancel(first)  # Too late to change it.
+    expected = tiny_engine.generate(PROMPTS[:3], 12)
+    assert [engine.answer(first), engine.answer(late), streamed] == [expected[0], expected[2], expected[2].ids]
+    assert [(r.ids, r.finish) for r in (dropped, never)] == [(expected[1].ids[:3], "cancelled"), ([], "cancelled")]
+    assert engine.advance() == []
 
 
 def test_seeds_belong_to_requests(tiny_engine):
@@ -54,7 +88,7 @@ def test_seeds_belong_to_requests(tiny_engine):
 
 
 def test_an_end_token_stops_its_own_request_only(tiny_engine, write_checkpoint, edit_json, tmp_path):
-    free = ids_of(tiny_engine.generate(PROMPTS[:2], 12))
+    free = ids_of(tiny_engine.generate(PROMPTS[:2], 12, ignore_end=True))
     stop = next(i for i in range(2, 11) if free[0][i] not in free[0][:i] + free[1])
     edit_json(write_checkpoint(tmp_path) / "generation_config.json", eos_token_id=[257, free[0][stop]])
     engine = Engine.load(tmp_path, cache="f32", page_size=16, dtype="float32", route="reference", max_tokens=512)
@@ -62,10 +96,26 @@ def test_an_end_token_stops_its_own_request_only(tiny_engine, write_checkpoint, 
     assert (first.ids, first.finish) == (free[0][: stop + 1], "end")
     assert first.text == engine.tokenizer.decode(first.ids[:-1])
     assert (second.ids, second.finish) == (free[1], "length")
+    assert ids_of(engine.generate(PROMPTS[:2], 12, ignore_end=True)) == free
+
+
+def test_the_device_writes_nothing_for_a_span_after_its_end_token(tiny_engine):
+    engine = tiny_engine
+    state = engine.empty_state(engine.pages)
+    state = state._replace(latest=state.latest.at[:3].set(np.array([257, 7, 257])))
+    spans = [Span([token], 0, np.array([i]), i) for i, token in enumerate([LATEST_UNLESS_END] * 2 + [LATEST])]
+    for _ in range(2):
+        _, state = engine.step(engine.weights, state, pack(spans, 1, engine.table_pages))
+    assert [np.asarray(pool.words[:3]).any(axis=(1, 2, 3)).tolist() for pool in state.pools] == [
+        [False, True, True]
+    ] * 2
+    assert state.latest[0] == 257
 
 
 def test_the_pool_can_be_filled_to_its_last_slot(tiny_engine):
     assert len(tiny_engine.generate([[7] * 510], 3)[0].ids) == 3
+    answers = tiny_engine.generate([[i] * 120 for i in range(4)], 9, ignore_end=True)
+    assert [(len(answer.ids), answer.preemptions) for answer in answers] == [(9, 0)] * 4
     with pytest.raises(InputError, match="needs 513 positions, but the pool holds 512"):
         tiny_engine.generate([[7] * 510], 4)
 
@@ -74,7 +124,7 @@ def test_a_growing_context_compiles_nothing(tiny_engine, caplog):
     def compiles(engine, tokens):
         caplog.clear()
         with jax.log_compiles():
-            engine.generate([[1, 2, 3]], tokens)
+            engine.generate([[1, 2, 3]], tokens, ignore_end=True)
         return sum("Compiling" in message for message in caplog.messages)
 
     engine = tiny_engine.replace(max_tokens=400)  # A pool size that no other test has compiled for.
@@ -96,11 +146,14 @@ def test_the_engine_survives_an_interrupt(tiny_engine, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    before = tiny_engine.generate(["hi"], 5)
+    before, other = tiny_engine.generate(["hi"], 5), tiny_engine.submit("hi", 5)
+    while len(other.ids) < 2:
+        tiny_engine.advance()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Scheduler, "record", interrupt)
-        tiny_engine.generate(["hi"], 5)
-    assert tiny_engine.generate(["hi"], 5) == before
+        tiny_engine.generate(["hi"], 50)
+    assert tiny_engine.generate(["hi"], 5) == before == [tiny_engine.answer(other)]
+    assert not tiny_engine.busy
 
 
 @pytest.mark.parametrize(
@@ -129,6 +182,7 @@ def test_a_bad_request_is_refused_by_name_and_the_engine_goes_on(tiny_engine, pr
     before = tiny_engine.generate(["hi"], 3)
     with pytest.raises(InputError, match=message):
         tiny_engine.generate(prompts, **options)
+    assert not tiny_engine.busy
     assert tiny_engine.generate(["hi"], 3) == before
 
 
@@ -140,6 +194,8 @@ def test_a_bad_request_is_refused_by_name_and_the_engine_goes_on(tiny_engine, pr
         ({"route": "fastest"}, "fastest.*reference"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"chunk": 0}, "chunk"),
+        ({"memory": "lots"}, "lots.*24GiB"),
+        ({"prompt_cache": "no"}, "prompt_cache"),
     ],
 )
 def test_bad_settings_are_refused_before_weights_are_read(write_checkpoint, tmp_path, options, message):

@@ -22,7 +22,7 @@ PROMPTS = ["a", "The quick brown fox jumps over the lazy dog, twice.", "x" * 90]
 def gpu_step(attentions, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
-        return make_step(attentions)
+        return make_step(attentions, end_tokens=[257])
 
 
 @pytest.mark.lowering

@@ -1,0 +1,121 @@
+"""The device's memory, found without starting JAX, and the settings that JAX reads only as it starts."""
+
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized
+
+from pallas_kernels.errors import InputError
+
+MIB, GIB = 2**20, 2**30
+_UNITS = {
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "tb": 10**12,
+    "kib": 2**10,
+    "mib": MIB,
+    "gib": GIB,
+    "tib": 2**40,
+}
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str
+    usable: int
+    """The bytes that JAX may allocate."""
+    gpu: bool
+
+
+def card_budget(size: str | int) -> Budget:
+    """For a card of this size, such as `24GiB` or a number of bytes, whether or not there is one."""
+    match = re.fullmatch(r"(\d+\.?\d*) *([a-z]+)", f"{size} b" if type(size) is int else str(size).strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise InputError(f"memory cannot be {size!r}; give a size in MiB, GiB, MB or GB, such as 24GiB")
+    total = round(float(match[1]) * _UNITS[match[2]])
+    return Budget(f"memory={size}", total - _reserve(total), gpu=True)
+
+
+def claim_device() -> Budget:
+    """The budget of the device that JAX runs on, or will. If it is not too late, JAX is given all of a free card."""
+    if not backends_are_initialized():
+        if not _may_use_gpu():
+            return _host_budget()
+        if budget := _claim_card():
+            return budget
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        return _host_budget()
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    if not limit:  # Some of JAX's allocators keep no account, and take what the card has.
+        limit = card[1] - _reserve(card[1]) if (card := _query_card()) else _host_budget().usable
+    return Budget(f"JAX's share of the {device.device_kind}", limit, gpu=True)
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs in the user's cache folder, unless JAX has been told otherwise or it is read-only."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
+        return
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "decodelab" / "jax"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):  # The second is for a user without a home.
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def _reserve(total: int) -> int:
+    """What is left outside JAX's allocator, for the driver, the CUDA context, libraries and compiled programs."""
+    return min(5 * GIB // 2, total // 8)
+
+
+@functools.cache
+def _claim_card() -> Budget | None:
+    if (card := _query_card()) is None:
+        return None
+    name, total, used, free = card
+    visible, usable = used + free, max(total - used - _reserve(total), 0)  # The driver hides the rest from CUDA.
+    if variable := next((variable for variable in _FRACTION_VARIABLES if os.environ.get(variable)), None):
+        try:
+            share = int(float(os.environ[variable]) * visible)
+        except (ValueError, OverflowError):
+            raise InputError(f"{variable} cannot be {os.environ[variable]!r}; give a fraction, or unset it") from None
+        return Budget(f"the {name} at {variable}={os.environ[variable]}", min(share, free), gpu=True)
+    if usable:
+        os.environ[_FRACTION_VARIABLES[1]] = f"{usable / visible:.4f}"
+    return Budget(f"the {name}", usable, gpu=True)
+
+
+def _may_use_gpu() -> bool:
+    platforms = jax.config.values["jax_platforms"]
+    return not (platforms or "").startswith("cpu") and bool(metadata.entry_points(group="jax_plugins"))
+
+
+def _query_card() -> tuple[str, int, int, int] | None:
+    """The name and the total, used and free bytes of the first card that CUDA will see."""
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
+    fields = "--query-gpu=name,memory.total,memory.used,memory.free"
+    try:
+        command = ["nvidia-smi", f"--id={first or -1}", fields, "--format=csv,noheader,nounits"]
+        name, *sizes = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10).split(",")
+        total, used, free = (int(size) * MIB for size in sizes)
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None
+    return name, total, used, free
+
+
+def _host_budget() -> Budget:
+    known = hasattr(os, "sysconf")  # Windows has none, and nothing is refused there.
+    return Budget("this computer", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if known else 2**60, False)

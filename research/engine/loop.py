@@ -1,0 +1,63 @@
+"""Keeps the device fed: the host dispatches each step before it reads the tokens of the one before."""
+
+import time
+from collections.abc import Callable
+
+from jaxtyping import Array, Int
+
+from research.engine.batch import pack
+from research.engine.request import Request
+from research.engine.scheduler import Plan, Scheduler
+from research.engine.step import State, Step, Weights
+
+
+class Loop:
+    """An engine's unfinished requests, and the pool that they run in."""
+
+    def __init__(
+        self, new_scheduler: Callable[[], Scheduler], new_state: Callable[[], State], table_pages: int
+    ) -> None:
+        self._new_scheduler, self._new_state, self._table_pages = new_scheduler, new_state, table_pages
+        self.requests: dict[Request, None] = {}  # In order of arrival.
+        self.compile_s: dict[object, float] = {}  # By the batch's shape.
+        self.restart()
+
+    def restart(self) -> None:
+        """Drops the pool and all that is known of it. The requests keep their tokens, and queue again."""
+        self._state: State | None = None
+        self._unread: tuple[Plan, Int[Array, " spans"]] | None = None
+        self.scheduler = self._new_scheduler()
+        self.requests = dict.fromkeys(request for request in self.requests if not request.finish)
+        for request in self.requests:
+            self.scheduler.add(request)
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+        self.requests[request] = None
+
+    def cancel(self, request: Request) -> None:
+        if request in self.requests:
+            request.cancelled = True
+            del self.requests[request]
+            self.scheduler.remove(request)
+
+    def advance(self, step: Step, weights: Weights) -> list[Request]:
+        try:
+            plan = self.scheduler.plan()
+            before, self._unread = self._unread, plan and (plan, self._dispatch(step, weights, plan))
+            advanced = self.scheduler.record(before[0], before[1].tolist()) if before else []
+            for request in advanced:
+                if request.finish:
+                    del self.requests[request]
+        except BaseException:  # An interrupt can leave the state half donated and the pages half counted.
+            self.restart()
+            raise
+        return advanced
+
+    def _dispatch(self, step: Step, weights: Weights, plan: Plan) -> Int[Array, " spans"]:
+        state = self._state or self._new_state()
+        batch, start = pack(plan.spans, plan.width, self._table_pages), time.perf_counter()
+        outputs, self._state = step(weights, state, batch)
+        self.compile_s.setdefault(batch.shape, time.perf_counter() - start)
+        outputs.tokens.copy_to_host_async()
+        return outputs.tokens

@@ -1,0 +1,109 @@
+"""Wall time of whole requests, from `Engine.submit` to their last token."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from pallas_kernels.errors import InputError
+from research.engine import Engine, Request
+from research.engine.sampling import require_count
+
+
+@dataclass(frozen=True)
+class ServingTiming:
+    ttft_s: float
+    """The median time to a request's first token."""
+    ms_per_step: float | None
+    """The median time from a request's token to its next."""
+    spread_ms: float | None
+    """The interquartile range of that time."""
+    tokens_per_s: float
+    """All new tokens over the wall time, prefill included."""
+    compile_s: float
+    preemptions: int
+    """Over all the timed runs."""
+
+
+def time_requests(
+    engine: Engine,
+    prompts: Sequence[int],
+    new_tokens: int,
+    *,
+    limits: Sequence[int] | None = None,
+    runs: int = 1,
+    seed: int = 0,
+) -> ServingTiming:
+    """Sends random prompts of these lengths together, and reads `new_tokens` greedy tokens of each.
+
+    With `limits`, each request asks for that many new tokens and is cancelled after `new_tokens`, as when an answer
+    ends well before its limit. No prompt is sent twice, and a run in which a step compiled is not counted.
+    """
+    limits = [new_tokens] * len(prompts) if limits is None else limits
+    for name, value in (("new_tokens", new_tokens), ("runs", runs), *(("a prompt's length", n) for n in prompts)):
+        require_count(name, value)
+    require_count("seed", seed, least=0)
+    if not prompts or len(limits) != len(prompts) or min(limits) < new_tokens:
+        raise InputError(f"give one or more prompt lengths, and for each a limit of {new_tokens} or more")
+    if engine.busy:
+        raise InputError("the engine has unfinished requests, which would be timed too; finish or cancel them")
+    rng, compiled_before = np.random.default_rng(seed), engine.compile_s
+
+    def run(tokens: int) -> dict[Request, list[float]]:
+        return _serve(engine, [rng.integers(engine.model.config.vocab, size=n) for n in prompts], limits, tokens)
+
+    engine.free_pool()
+    jax.block_until_ready(engine.weights)
+    run(min(new_tokens, sum(prompts) // engine.chunk + 3))  # Long enough for all the answers to overlap.
+    timed: list[dict[Request, list[float]]] = []
+    while len(timed) < runs:
+        compiled, times = engine.compile_s, run(new_tokens)
+        if engine.compile_s == compiled:
+            timed.append(times)
+    engine.free_pool()
+
+    seconds = np.array([list(times.values()) for times in timed])  # [runs, requests, tokens]
+    gaps = np.percentile(1e3 * np.diff(seconds), [25, 50, 75]).tolist() if new_tokens > 1 else None
+    return ServingTiming(
+        ttft_s=float(np.median(seconds[..., 0])),
+        ms_per_step=gaps[1] if gaps else None,
+        spread_ms=gaps[2] - gaps[0] if gaps else None,
+        tokens_per_s=len(prompts) * new_tokens / float(np.median(seconds.max(axis=(1, 2)))),
+        compile_s=engine.compile_s - compiled_before,
+        preemptions=sum(request.preemptions for times in timed for request in times),
+    )
+
+
+def prefill_flops(engine: Engine, length: int) -> int:
+    """Every row through the layers' matrices and causal attention, and the last row through the output head."""
+    config = engine.model.config
+    matrices = sum(leaf.size for leaf in jax.tree.leaves(engine.weights.layers) if leaf.ndim > 1)
+    flops = 2 * length * matrices + 2 * config.vocab * config.hidden
+    for mixer in (layer.mixer for layer in config.layers):
+        seen = np.minimum(np.arange(1, length + 1), mixer.window or length)
+        flops += 4 * mixer.heads * mixer.head_dim * int(seen.sum())
+    return flops
+
+
+def _serve(
+    engine: Engine, prompts: Sequence[np.ndarray], limits: Sequence[int], tokens: int
+) -> dict[Request, list[float]]:
+    """When each token of each request reached the host, in seconds from the first submission."""
+    times: dict[Request, list[float]] = {}
+    start = time.perf_counter()
+    try:
+        for prompt, limit in zip(prompts, limits, strict=True):
+            times[engine.submit(prompt, limit, ignore_end=True)] = []
+        while engine.busy:
+            advanced, now = engine.advance(), time.perf_counter() - start
+            for request in advanced:
+                times[request].append(now)
+                if len(request.ids) == tokens:
+                    engine.cancel(request)
+    finally:
+        for request in times:
+            engine.cancel(request)
+    engine.advance()  # Waits for any step that was dispatched before the last cancellation.
+    return times
