@@ -12,6 +12,10 @@ out: runs/default
 seed: 0
 route: auto
 
+memory: null # the size of a card that everything must fit, such as 24GiB
+max_tokens: null # the pool's size
+chunk: null # prompt tokens per step: 2048 on a GPU, 512 on a CPU
+
 model:
   source: null # a hub id or a folder, in place of the preset
   dtype: null # float32 on a CPU, bfloat16 on a GPU
@@ -38,7 +42,6 @@ attention:
 prompt: The capital of France is
 chat: false
 max_new_tokens: 32
-max_tokens: null
 temperature: 0.0
 top_k: null
 top_p: null

@@ -17,7 +17,8 @@ _EXAMPLES = """\
   decodelab experiment=perplexity model.source=HuggingFaceTB/SmolLM2-360M-Instruct cache.key=int8 cache.value=rot4
   decodelab experiment=generate cache=rk8v4 chat=true prompt="Why is the sky blue?"
   decodelab experiment=attention model=llama31_8b cache=all lengths=mixed
-  decodelab -m experiment=decode model=qwen3_8b cache=bf16,rot4 cache.page_size=16,64 context=32768"""
+  decodelab -m experiment=decode model=qwen3_8b cache=bf16,rot4 cache.page_size=16,64 context=32768
+  decodelab experiment=capacity model=llama31_8b cache=all memory=24GiB context=32768"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,6 +9,7 @@ from models import PRESETS
 from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
+from research.engine.device import card_budget
 
 MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
 
@@ -81,6 +82,9 @@ class Config:
     out: str
     seed: int
     route: str
+    memory: str | None
+    max_tokens: int | None
+    chunk: int | None
     model: ModelChoice
     cache: CacheChoice
     kernel: KernelChoice
@@ -92,7 +96,6 @@ class Config:
     prompt: Any  # text or a list of token ids
     chat: bool
     max_new_tokens: int
-    max_tokens: int | None
     temperature: float
     top_k: int | None
     top_p: float | None
@@ -103,6 +106,7 @@ class Config:
             "seed": (self.seed, 0),
             "context": (self.context, 1),
             "batch": (self.batch, 1),
+            "max_new_tokens": (self.max_new_tokens, 1),
             "data.window": (self.data.window, 2),
             "data.windows": (self.data.windows, 1),
         }
@@ -110,6 +114,8 @@ class Config:
             if value < minimum:
                 raise InputError(f"{key} cannot be {value}; give at least {minimum}")
         self.sequence_lengths()
+        if self.memory is not None:
+            card_budget(self.memory)
 
     def sequence_lengths(self) -> tuple[int, ...]:
         """The tokens that each sequence holds when speed is measured."""
@@ -123,9 +129,16 @@ class Config:
         raise InputError(f"lengths cannot be {given!r}; give a list ([1024,4096]), BATCHxCONTEXT (16x8192) or mixed")
 
 
+def doubling(first: int, last: int) -> list[int]:
+    """`first`, twice that and so on, ending with `last`."""
+    return [*(first << i for i in range(last.bit_length()) if first << i < last), last]
+
+
 def describe_lengths(lengths: tuple[int, ...]) -> dict[str, object]:
     if len(set(lengths)) == 1:
         name = f"{len(lengths)}x{lengths[0]}"
+    elif max(lengths) - min(lengths) == 1:
+        name = f"{len(lengths)}x{min(lengths)}-{max(lengths)}"
     else:
         name = "mixed" if lengths == MIXED else " ".join(map(str, lengths))
     return {"lengths": name, "batch": len(lengths), "context": max(lengths)}

@@ -12,11 +12,13 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-from experiments import attention, compare, decode, generate, perplexity
+from experiments import attention, capacity, compare, concurrency, decode, generate, mixed, perplexity, prefill
 from experiments.config import Config
 from experiments.console import log, progress_bar
 from experiments.jobs import Job
 from pallas_kernels.errors import InputError
+from research.engine import DoesNotFit
+from research.engine.device import claim_device, use_compilation_cache
 from research.results import Row, append_results, plot_formats, provenance, read_results, summary
 
 EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
@@ -25,6 +27,10 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "generate": generate.run,
     "attention": attention.run,
     "decode": decode.run,
+    "mixed": mixed.run,
+    "prefill": prefill.run,
+    "concurrency": concurrency.run,
+    "capacity": capacity.run,
 }
 
 
@@ -37,6 +43,8 @@ def run_jobs(jobs: Sequence[Job], sweep: bool) -> bool:
     results = out / "results.csv"
     _check_writable(out)
     earlier = len(read_results(results)) if results.exists() else 0
+    claim_device()  # Before any job starts JAX, since a later one may need the whole card.
+    use_compilation_cache()
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     rows: list[Row] = []
     errors: set[object] = set()
@@ -82,6 +90,7 @@ def _identity(job: Job) -> dict[str, object]:
         "status": "ok",
         "error": "",
         **dataclasses.asdict(config.kernel),
+        "memory": config.memory,
         "seed": config.seed,
         "job": job.id,
         "overrides": " ".join(job.overrides),
@@ -96,7 +105,7 @@ def _run(config: Config, folder: Path, refuse: bool) -> list[Row]:
     except InputError as error:
         if refuse:
             raise
-        return [{"status": "error", "error": " ".join(str(error).split())}]
+        return [{"status": "oom" if isinstance(error, DoesNotFit) else "error", "error": " ".join(str(error).split())}]
     except Exception as error:
         _write(folder / "traceback.txt", traceback.format_exc())
         status = "oom" if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) else "error"

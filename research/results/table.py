@@ -11,20 +11,9 @@ BASELINE = "bf16"
 
 # What a row was measured with. Those that differ between rows get a column, and the others a line above the table.
 _SETTINGS = [
-    *("model", "weights_origin", "dtype", "device", "route", "page_size", "data", "window", "windows", "layer"),
-    *(
-        "lengths",
-        "rows",
-        "heads",
-        "kv_heads",
-        "head_dim",
-        "sliding_window",
-        "block",
-        "stages",
-        "warpgroups",
-        "ctas",
-        "split",
-    ),
+    *("model", "weights_origin", "dtype", "device", "memory", "route", "page_size", "data", "window", "windows"),
+    *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "sliding_window"),
+    *("block", "stages", "warpgroups", "ctas", "split", "chunk", "max_tokens"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
 ]
 _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -35,10 +24,17 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "new_tokens": ("new tokens", "{:.0f}".format),
     "us_per_call": ("us/call", "{:,.1f}".format),
     "ms_per_step": ("ms/step", "{:,.2f}".format),
+    "ttft_s": ("first token (s)", "{:,.3f}".format),
     "speedup": (f"vs {BASELINE}", "{:.2f}x".format),
     "tokens_per_s": ("tokens/s", "{:,.1f}".format),
+    "prompt_tokens_per_s": ("prompt tokens/s", "{:,.0f}".format),
+    "rate_over_equal": ("vs equal", "{:.1%}".format),
     "tb_per_s": ("TB/s", "{:.3f}".format),
     "roofline_fraction": ("roofline", "{:.0%}".format),
+    "matmul_fraction": ("matmul ceiling", "{:.0%}".format),
+    "sequences": ("sequences", "{:,.0f}".format),
+    "largest_context": ("largest context", "{:,.0f}".format),
+    "reserved_over_used": ("reserved/used", "{:.3f}".format),
     "relative_error": ("kernel error", "{:.1e}".format),
     "quantization_error": ("format error", "{:.1e}".format),
 }
@@ -49,7 +45,7 @@ def summary(frame: pd.DataFrame) -> str:
     if done.empty:
         return f"{frame['experiment'].iloc[0]}: every job failed"
     varying = varying_settings(done)
-    constant = [name for name in _SETTINGS if name in done and name not in varying]
+    constant = [name for name in _settings(done) if name not in varying]
     heading = ", ".join(f"{name}={_setting(done[name].iloc[0])}" for name in constant)
     done = with_speedup(done)
     table = pd.DataFrame(
@@ -64,13 +60,15 @@ def summary(frame: pd.DataFrame) -> str:
         lines.append("The weights are random: these figures say nothing of a trained model's quality.")
     if "reference" in set(done["route"]) and _time_column(done):
         lines.append("Times on the reference route are plain XLA's. They do not rank formats on the GPU kernels.")
+    if "sequences" in done:
+        lines.append("These sizes are planned from shapes: nothing was allocated or run.")
     if failed := len(frame) - len(done):
         lines.append(f"{failed} more failed: see the status and error columns.")
     return "\n".join(lines)
 
 
 def varying_settings(frame: pd.DataFrame) -> list[str]:
-    return [name for name in _SETTINGS if name in frame and len(frame[name].drop_duplicates()) > 1]
+    return [name for name in _settings(frame) if len(frame[name].drop_duplicates()) > 1]
 
 
 def setting_labels(frame: pd.DataFrame) -> pd.Series:
@@ -89,8 +87,14 @@ def with_speedup(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(speedup=speedup) if len(speedup.dropna()) else frame
 
 
+def _settings(frame: pd.DataFrame) -> list[str]:
+    sizes = [] if "lengths" in frame else ["context", "batch"]  # `lengths` says both
+    return [name for name in (*_SETTINGS, *sizes) if name in frame]
+
+
 def _time_column(frame: pd.DataFrame) -> str | None:
-    return next((name for name in ("us_per_call", "ms_per_step") if name in frame and len(frame[name].dropna())), None)
+    names = "us_per_call", "ms_per_step", "ttft_s"
+    return next((name for name in names if name in frame and len(frame[name].dropna())), None)
 
 
 def _cells(column: Any, show: Callable[[Any], str]) -> list[str]:

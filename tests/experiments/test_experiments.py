@@ -104,3 +104,42 @@ def test_a_sweep_over_formats_and_page_sizes_writes_one_file(decodelab):
     ]
     assert list(rows["kv_bytes"]) == [80 * 2 * 2 * FORMATS[name].bytes_per_token(64) for name in rows["cache"]]
     assert list(rows["tokens_per_s"]) == pytest.approx(list(2e3 / rows["ms_per_step"]))
+
+
+def test_mixed_compares_filled_caches_and_mixed_limits_with_equal_ones(decodelab):
+    run = decodelab("experiment=mixed", "context=256")
+    rows = run.rows
+    assert list(rows["workload"]) == ["mixed_filled", "equal_filled", "mixed_limits", "equal_limits"]
+    assert list(rows["lengths"][:2]) == ["4 4 8 8 16 16 32 32 64 64 128 128 256 256", "14x72-73"]
+    assert list(rows["kv_bytes"][:2]) == [1016 * 1024] * 2
+    rates = rows["tokens_per_s"].to_numpy()
+    assert list(rows["rate_over_equal"][::2]) == pytest.approx(rates[::2] / rates[1::2])
+    assert "weights_origin=random" in run.stdout
+
+
+def test_prefill_and_concurrency_double_up_to_their_sizes(decodelab):
+    prefill = decodelab("experiment=prefill", "context=300").rows
+    assert list(prefill["context"]) == [128, 256, 300]
+    assert list(prefill["compile_s"] > 0) == [True, False, False]
+    assert list(prefill["prompt_tokens_per_s"] * prefill["ttft_s"]) == pytest.approx([128, 256, 300])
+    assert (prefill["matmul_fraction"] > 0).all()
+    rows = decodelab("experiment=concurrency", "batch=3", "context=8", "max_new_tokens=4").rows[3:]
+    assert list(rows["lengths"]) == ["1x8", "2x8", "3x8"]
+    assert (rows[["tokens_per_s", "ms_per_step", "ttft_s", "roofline_fraction"]] > 0).all(axis=None)
+    assert set(rows["weights_origin"]) == {"random"}
+
+
+def test_capacity_plans_for_another_card_and_reads_a_trace(decodelab, tmp_path):
+    (tmp_path / "trace.csv").write_text("id;Length\n1;17\n2;63\n")
+    llama = ["model=llama31_8b", "model.dtype=bfloat16", "cache=rot4", "data.path=trace.csv"]
+    rows = decodelab("-m", "experiment=capacity", *llama, "memory=24GiB,81559MiB", "cache.page_size=16,64").rows
+    assert list(rows["sequences"]) == [1, 1, 14, 14]
+    assert list(rows["reserved_over_used"]) == [96 / 80, 128 / 80] * 2
+    small = rows.iloc[0]
+    assert 0 <= small["pool_bytes"] / small["kv_bytes_per_token"] - small["largest_context"] < 4096
+    assert (small["largest_context"] % 4096, rows["largest_context"][2]) == (0, 1_048_576)
+
+
+def test_a_job_that_the_plan_refuses_is_an_oom_row(decodelab):
+    run = decodelab("-m", "experiment=decode", "memory=128MiB", "context=1000000,40")
+    assert (run.status, list(run.rows["status"])) == (1, ["oom", "ok"])

@@ -1,0 +1,4 @@
+# @package _global_
+experiment: capacity
+
+context: 131072

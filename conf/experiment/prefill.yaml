@@ -1,0 +1,4 @@
+# @package _global_
+experiment: prefill
+
+context: 8192
