@@ -1,6 +1,7 @@
 """Fixtures that several folders of tests share. None needs the network."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
+
+# The interpreter's warpgroups wait for each other on XLA's CPU threads, and a small machine has too few.
+os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 6)))
 
 GOLDEN = Path(__file__).parent / "golden"
 CHAT_TEMPLATE = (

@@ -1,20 +1,37 @@
 """Which rows a step computes, and where their sequences live."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxtyping import Array, Int32
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
 
-MAX_WIDTH = 16
+VERIFY_WIDTH = 16
+"""The most rows in a span of decode or verify. Wider spans are prefill."""
+
+type Rows = Float[Array, "spans width heads dim"]
 
 
 class Batch(NamedTuple):
-    """Spans of up to 16 consecutive rows of one sequence each.
+    """Spans of consecutive rows of one sequence each.
 
     Row `i` of span `s` is live if `i < rows[s]`. It sits at position `starts[s] + i` and sees the keys up to its
-    own. Decode has one row per span and verify a few; a prompt is several spans with the same page table.
+    own. Decode has one row per span and verify a few; a prompt is one span or several with the same page table.
     Table entries past a span's last row are never read.
     """
 
     tables: Int32[Array, "spans pages"]
     starts: Int32[Array, " spans"]
     rows: Int32[Array, " spans"]
+
+
+def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: Batch) -> Rows:
+    """Runs `attend` on the spans cut, or padded, to exactly `width` rows."""
+    spans, given, *rest = q.shape
+    pieces = -(-given // width)
+    q = jnp.pad(q, [(0, 0), (0, pieces * width - given), (0, 0), (0, 0)]).reshape(spans * pieces, width, *rest)
+    if pieces > 1:
+        ahead = width * jnp.arange(pieces)
+        starts, rows = batch.starts[:, None] + ahead, jnp.clip(batch.rows[:, None] - ahead, 0, width)
+        batch = Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel())
+    return attend(q, batch).reshape(spans, pieces * width, *rest)[:, :given]

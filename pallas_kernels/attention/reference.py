@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.attention.batch import MAX_WIDTH, Batch
+from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch, at_width
 from pallas_kernels.attention.cache import RECORD, PagedCache
 
 _BLOCK = 128
@@ -22,10 +22,10 @@ _MASKED = -1e30  # finite, so that a row that sees nothing yet gives no NaN
 def attend(
     q: Float[Array, "spans width heads dim"], cache: PagedCache, batch: Batch, *, scale: float, window: int | None
 ) -> Float[Array, "spans width heads dim"]:
-    width = q.shape[1]
-    padded = jnp.pad(q.astype(jnp.float32), [(0, 0), (0, MAX_WIDTH - width), (0, 0), (0, 0)])
-    out = lax.map(lambda span: _attend_span(cache, *span, scale=scale, window=window), (padded, *batch))
-    return out[:, :width].astype(q.dtype)
+    def spans(q: Array, batch: Batch) -> Array:
+        return lax.map(lambda span: _attend_span(cache, *span, scale=scale, window=window), (q, *batch))
+
+    return at_width(VERIFY_WIDTH, spans, q.astype(jnp.float32), batch).astype(q.dtype)
 
 
 def _attend_span(
@@ -41,8 +41,8 @@ def _attend_span(
     format, kv_heads, shape = cache.layout.format, cache.layout.kv_heads, q.shape
     if format.key.transform:
         q = format.key.transform.match(q)
-    q = q.reshape(MAX_WIDTH, kv_heads, -1, shape[-1]).swapaxes(0, 1).reshape(kv_heads, -1, shape[-1])
-    row = jnp.repeat(jnp.arange(MAX_WIDTH), shape[1] // kv_heads)[:, None]
+    q = q.reshape(VERIFY_WIDTH, kv_heads, -1, shape[-1]).swapaxes(0, 1).reshape(kv_heads, -1, shape[-1])
+    row = jnp.repeat(jnp.arange(VERIFY_WIDTH), shape[1] // kv_heads)[:, None]
     first = jnp.maximum(start - window + 1, 0) if window else 0
     end = jnp.where(rows > 0, start + rows, 0)
 
@@ -64,5 +64,5 @@ def _attend_span(
     out, _, total = lax.fori_loop(
         first // _BLOCK, -(-end // _BLOCK), add_block, (jnp.zeros_like(q), zero + _MASKED, zero)
     )
-    out = (out / jnp.maximum(total, 1)).reshape(kv_heads, MAX_WIDTH, -1, shape[-1]).swapaxes(0, 1).reshape(shape)
+    out = (out / jnp.maximum(total, 1)).reshape(kv_heads, VERIFY_WIDTH, -1, shape[-1]).swapaxes(0, 1).reshape(shape)
     return format.value.transform.undo(out) if format.value.transform else out

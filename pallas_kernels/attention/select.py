@@ -5,10 +5,10 @@ import dataclasses
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import hopper, reference
-from pallas_kernels.attention.batch import MAX_WIDTH, Batch
+from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch
 from pallas_kernels.attention.cache import PagedCache, PageLayout, append
 from pallas_kernels.attention.heads import HeadNorm, Heads
-from pallas_kernels.attention.hopper import ingest
+from pallas_kernels.attention.hopper import ingest, prefill
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.routes import resolve_route
@@ -25,6 +25,14 @@ class Attention:
     def name(self) -> str:
         return {"reference": "xla_paged", "hopper": "mgpu_paged_split"}[self.route]
 
+    def name_for(self, layout: PageLayout, width: int) -> str:
+        """The kernel that runs on spans of this width. `name` is that of decode."""
+        return "mgpu_paged_prefill" if self.route == "hopper" and prefill.serves(layout, width) else self.name
+
+    def prefill_width(self, layout: PageLayout) -> int:
+        """The span width in which prompts run best."""
+        return prefill.WIDTH if self.name_for(layout, prefill.WIDTH) != self.name else VERIFY_WIDTH
+
     def __call__(
         self,
         q: Float[Array, "spans width heads dim"],
@@ -37,8 +45,8 @@ class Attention:
         """With a `window`, a row sees that many keys, its own included."""
         spans, width, heads, dim = q.shape
         self.check(cache.layout, heads)
-        if not 1 <= width <= MAX_WIDTH:
-            raise InputError(f"a span cannot have {width} rows; choose from 1 to {MAX_WIDTH}")
+        if not width:
+            raise InputError("a span cannot have 0 rows; give at least 1")
         if (spans, dim) != (len(batch.rows), cache.layout.head_dim):
             raise InputError(f"queries {q.shape} need {len(batch.rows)} spans and head dim {cache.layout.head_dim}")
         if window is not None and window < 1:

@@ -25,7 +25,7 @@ _interpreting = contextvars.ContextVar("interpreting", default=False)
 
 @contextlib.contextmanager
 def interpreted(detect_races: bool = True) -> Iterator[None]:
-    """Runs kernels on the CPU, slowly. Needs jax 0.12."""
+    """Runs kernels on the CPU, slowly. Needs jax 0.12, and `PJRT_NPROC` of 4 or more on fewer cores."""
     token = _interpreting.set(True)
     try:
         with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)):
@@ -109,3 +109,9 @@ def elementwise(ptx: str, twin: Callable[..., jax.Array], *operands: jax.Array |
         return from_registers([one(iter(values)) for values in zip(*map(elements, tiles), strict=True)], result)
 
     return inline(emit, twin, [layout] * len(arrays), result)(*arrays)
+
+
+def unsigned_divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    """`divmod` for `x >= 0`, in which a power of two is one shift."""
+    quotient = jax.lax.div(x.astype(np.uint32), np.uint32(divisor)).astype(np.int32)
+    return quotient, x - quotient * divisor

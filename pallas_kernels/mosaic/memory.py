@@ -58,3 +58,12 @@ def store_operand(ref: Ref, values: Shaped[Array, "rows columns"], layout: Layou
         ref[...] = values
 
     inline(emit, twin, [plgpu.RefType(transforms), layout])(ref, values)
+
+
+def store_rows(ref: Ref, values: Shaped[Array, "rows columns"], layout: Layout) -> None:
+    """`ref[...] = values` straight to global memory, even where a warp's stores fill only half of each sector."""
+
+    def twin(ref: Ref, values: Array) -> None:
+        ref[...] = values
+
+    inline(lambda ref, values: values.store_untiled(ref, optimized=False), twin, [REF, layout])(ref, values)

@@ -145,3 +145,14 @@ def from_e4m3(pairs: Pairs, half: int) -> Pairs:
 
     ptx = f"{{ .reg .b16 h0, h1; mov.b32 {{h0, h1}}, $1; cvt.rn.f16x2.e4m3x2 $0, h{half}; }}"
     return elementwise(ptx, twin, pairs, layout=LAYOUT)
+
+
+def multiply_by_low(pairs: Pairs, factors: Pairs) -> Pairs:
+    """Both halves times the low half of `factors`, in float16."""
+
+    def twin(pairs: Pairs, factors: Pairs) -> Pairs:
+        halves, factor = (lax.bitcast_convert_type(x, jnp.float16) for x in (pairs, factors))
+        return lax.bitcast_convert_type(halves * factor[..., :1], jnp.uint32)
+
+    ptx = "{ .reg .b16 h0, h1; .reg .b32 f; mov.b32 {h0, h1}, $2; mov.b32 f, {h0, h0}; mul.rn.f16x2 $0, $1, f; }"
+    return elementwise(ptx, twin, pairs, factors, layout=LAYOUT)

@@ -50,6 +50,11 @@ def reduce_columns(
     return inline(emit, twin, [layout, REF], tile(x.shape[1:], x.dtype, layout.reduce(0)))(x, scratch)
 
 
+def trade_places() -> None:
+    """A meeting of a thread block's first two warpgroups. It only schedules them: no data depends on it."""
+    inline(lambda: mgpu.utils.inline_ptx("bar.sync 15, 256;", convergent=True), lambda: None, [])()
+
+
 def follow_previous_launch() -> None:
     """Waits for the launch before this one, and lets the next start its own wait. Call before any global access."""
     if not interpreting():

@@ -10,7 +10,6 @@ from models import Model, Tokenizer, load_config, load_model
 from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
-from research.engine.batch import SPAN_ROWS
 from research.engine.device import claim_device, use_compilation_cache
 from research.engine.loop import Loop
 from research.engine.memory import plan_pool
@@ -35,7 +34,8 @@ class Engine:
         if gpu := claim_device().gpu:
             use_compilation_cache()
         self.chunk = settings.chunk_for(gpu)
-        scheduler = partial(Scheduler, self.pages, settings.page_size, self.chunk, settings.prompt_cache, SPAN_ROWS)
+        self.prefill_width = width = self.attentions[0].prefill_width(self.layouts[0])
+        scheduler = partial(Scheduler, self.pages, settings.page_size, self.chunk, settings.prompt_cache, width)
         self._loop = Loop(scheduler, partial(State.empty, self.layouts, self.pages), self.table_pages)
 
     @classmethod

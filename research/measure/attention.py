@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import Batch, PagedCache, PageLayout, Tiles, select_attention
-from pallas_kernels.attention.batch import MAX_WIDTH
+from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
@@ -37,8 +37,8 @@ class Workload:
     window: int | None = None
 
     def __post_init__(self) -> None:
-        if not 1 <= self.rows <= MAX_WIDTH:
-            raise InputError(f"attention cannot take {self.rows} query rows; choose from 1 to {MAX_WIDTH}")
+        if self.rows < 1:
+            raise InputError(f"attention cannot take {self.rows} query rows; give 1 to 16, or more for prefill")
         if not self.lengths or min(self.lengths) < self.rows:
             raise InputError(f"every sequence needs {self.rows} tokens or more, one per query row: {self.lengths}")
         if self.window is not None and self.window < 1:
@@ -67,7 +67,7 @@ class AttentionTiming:
     tb_per_s: float
     roofline_fraction: float
     relative_error: float
-    """Against float64 on the stored codes: the worse of the first and the last sequence."""
+    """Against float64 on the stored codes: the worse of the first and the last sequence, in their last 16 rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,11 +104,13 @@ def time_attention(
     problem = _random_problem(workload, layout, seed)
     moved = workload.tokens_read * layout.page_bytes // page_size
     on_gpu = jax.default_backend() == "gpu"
-    copies = pools_for_cold_cache(moved) if on_gpu else 1
+    copies = pools_for_cold_cache(moved + problem.q.nbytes) if on_gpu else 1
     caches = [problem.cache] + [jax.tree.map(jnp.copy, problem.cache) for _ in range(copies - 1)]
-    calls = -(-_CALLS // copies) * copies if attend.route != "reference" else copies
-    # A chain of short calls is repeated on the device, or the host's dispatch would be what is timed.
-    laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS) if attend.route != "reference" else 1
+    calls, laps = copies, 1
+    if attend.route != "reference" and workload.rows <= VERIFY_WIDTH:
+        # Short calls are repeated on the device, or the host's dispatch would be what is timed.
+        calls = -(-_CALLS // copies) * copies
+        laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS)
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
         def call(q: Array, number: int) -> Array:
@@ -120,14 +122,13 @@ def time_attention(
     start = time.perf_counter()
     compiled = jax.jit(chain).lower(problem.q, caches, problem.batch).compile()
     compile_s = time.perf_counter() - start
-    first = np.asarray(compiled(problem.q, caches, problem.batch)[0])
-    error = max(relative_error(first[span], problem.expected(span)) for span in {0, len(first) - 1})
+    error = _sampled_error(problem, compiled(problem.q, caches, problem.batch)[0])
     seconds, spread = (
         x / (1 + laps * calls) for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch))
     )
     return AttentionTiming(
         route=attend.route,
-        kernel=attend.name,
+        kernel=attend.name_for(layout, workload.rows),
         us_per_call=1e6 * seconds,
         us_spread=1e6 * spread,
         compile_s=compile_s,
@@ -137,6 +138,13 @@ def time_attention(
         roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=workload.flops),
         relative_error=error,
     )
+
+
+def _sampled_error(problem: Problem, out: Float[Array, "spans rows heads dim"]) -> float:
+    skipped = max(out.shape[1] - VERIFY_WIDTH, 0)
+    tables, starts, rows = problem.batch
+    last = dataclasses.replace(problem, q=problem.q[:, skipped:], batch=Batch(tables, starts + skipped, rows - skipped))
+    return max(relative_error(np.asarray(out)[span, skipped:], last.expected(span)) for span in {0, len(out) - 1})
 
 
 def _random_problem(workload: Workload, layout: PageLayout, seed: int) -> Problem:

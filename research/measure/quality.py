@@ -75,11 +75,11 @@ def hidden_states(
 ) -> Float[np.ndarray, "tokens hidden"]:
     """The last layer's output for one sequence, prefilled in chunks into a pool of its own."""
     pages = np.arange(pages_for(len(ids), engine.page_size), dtype=np.int32)
-    state, chunks = engine.empty_state(len(pages)), []
+    state, chunks, width = engine.empty_state(len(pages)), [], engine.prefill_width
     for first in range(0, len(ids), _CHUNK):
         last = min(first + _CHUNK, len(ids))
-        spans = [Span(ids[i : i + SPAN_ROWS].tolist(), i, pages) for i in range(first, last, SPAN_ROWS)]
-        outputs, state = engine.step(engine.weights, state, pack(spans, SPAN_ROWS, len(pages)))
+        spans = [Span(ids[i : i + width].tolist(), i, pages) for i in range(first, last, width)]
+        outputs, state = engine.step(engine.weights, state, pack(spans, width, len(pages)))
         chunks.append(np.asarray(outputs.hidden).reshape(-1, engine.model.config.hidden)[: last - first])
         if progress:
             progress(last - first)

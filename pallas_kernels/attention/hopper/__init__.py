@@ -1,4 +1,4 @@
-"""Paged decode and verify attention for Hopper, in Mosaic GPU: plan the work, compute partial results, merge."""
+"""Paged attention for Hopper, in Mosaic GPU. Decode and verify: plan, partial results, merge. Prefill: one kernel."""
 
 import functools
 
@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.batch import Batch
+from pallas_kernels.attention.batch import Batch, at_width
 from pallas_kernels.attention.cache import PagedCache, PageLayout
+from pallas_kernels.attention.hopper import prefill
 from pallas_kernels.attention.hopper.merge import merge
 from pallas_kernels.attention.hopper.partials import partials
 from pallas_kernels.attention.hopper.plan import plan
@@ -41,34 +42,28 @@ def attend(
     window: int | None,
     tiles: Tiles,
 ) -> Float[Array, "spans width heads dim"]:
-    (spans, width, heads, dim), dtype, layout = q.shape, q.dtype, cache.layout
+    (_, width, heads, dim), dtype, layout = q.shape, q.dtype, cache.layout
     group = heads // layout.kv_heads
+
+    def split(q: Array, batch: Batch) -> Array:
+        shape = Shape.tuned(layout, group, q.shape[1], tiles)
+        # The plan depends on the batch alone, so XLA computes it once for all the layers of a step.
+        work = plan(
+            batch, kv_heads=layout.kv_heads, block=shape.block, workers=shape.workers, window=window, split=tiles.split
+        )
+        parts = partials(q, cache, batch.tables, work, shape=shape, scale=scale, window=window)
+        return merge(parts, work.units, jax.ShapeDtypeStruct(q.shape, q.dtype), shape=shape)
+
     # The kernels rotate by Hadamard themselves; XLA applies any other transform.
     before, after = (
-        None if isinstance(t, Hadamard) else t for t in (layout.format.key.transform, layout.format.value.transform)
+        None if isinstance(side.codec.transform, Hadamard) else side.codec.transform for side in layout.sides
     )
-    q = before.match(q) if before else q
-
-    pieces = -(-width // (max_columns(dim) // group))
-    q, batch = _narrow(q, batch, pieces)
-    shape = Shape.tuned(layout, group, q.shape[1], tiles)
-    # The plan depends on the batch alone, so XLA computes it once for all the layers of a step.
-    work = plan(
-        batch, kv_heads=layout.kv_heads, block=shape.block, workers=shape.workers, window=window, split=tiles.split
-    )
-    parts = partials(q, cache, batch.tables, work, shape=shape, scale=scale, window=window)
-    out = merge(parts, work.units, jax.ShapeDtypeStruct(q.shape, jnp.float32 if after else dtype), shape=shape)
-    out = out.reshape(spans, -1, heads, dim)[:, :width]
-    return after.undo(out).astype(dtype) if after else out
-
-
-def _narrow(q: Float[Array, "spans width heads dim"], batch: Batch, pieces: int) -> tuple[Array, Batch]:
-    """Cuts each span into equal pieces, whose rows fit a warpgroup's registers."""
-    if pieces == 1:
-        return q, batch
-    spans, width, *rest = q.shape
-    narrow = -(-width // pieces)
-    q = jnp.pad(q, [(0, 0), (0, pieces * narrow - width), (0, 0), (0, 0)]).reshape(spans * pieces, narrow, *rest)
-    ahead = narrow * jnp.arange(pieces)
-    starts, rows = batch.starts[:, None] + ahead, jnp.clip(batch.rows[:, None] - ahead, 0, narrow)
-    return q, Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel())
+    q = before.match(q) if before else q.astype(jnp.float32 if after else dtype)
+    if prefill.serves(layout, width):
+        out = at_width(
+            prefill.WIDTH, lambda q, batch: prefill.prefill(q, cache, batch, scale=scale, window=window), q, batch
+        )
+    else:  # in equal pieces whose rows fit a warpgroup's registers
+        pieces = -(-width // (max_columns(dim) // group))
+        out = at_width(-(-width // pieces), split, q, batch)
+    return (after.undo(out) if after else out).astype(dtype)

@@ -47,7 +47,7 @@ class Operand:
     block: int
     transposed: bool
 
-    @functools.cached_property
+    @property
     def widener(self) -> Widener:
         return widener(self.side.codec)
 

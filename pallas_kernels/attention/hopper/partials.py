@@ -13,17 +13,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Int32, Shaped
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.cache import RECORD, PagedCache
 from pallas_kernels.attention.hopper.plan import Plan, Unit
 from pallas_kernels.attention.hopper.shape import Shape
 from pallas_kernels.formats import Hadamard
 from pallas_kernels.mosaic import memory, rows, sync
-from pallas_kernels.mosaic.inline import Ref
+from pallas_kernels.mosaic.accumulators import LAYOUT, iota, multiply_add, spread, zeros
+from pallas_kernels.mosaic.inline import Ref, unsigned_divmod
 from pallas_kernels.mosaic.ring import Ring
 
-_TILE = plgpu.Layout.WGMMA
 _CEILING = 15.0  # weights up to 2**15 are finite in float16
 _FRESH = 6.0  # where a new shift puts the largest score: small weights keep their bits, and there is room to grow
 UNSEEN = -1e30  # the shift of a column that has seen no key; finite, so that it gives weight 0 and no NaN
@@ -128,20 +128,22 @@ def _walk(worker: _Worker, number: Int32[Array, ""], plan: Plan) -> None:
 def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Array, filled: Array, slot: Array) -> None:
     """`count` blocks of one unit from block `first` on, into partial result `slot`, after `filled` earlier blocks."""
     shape, ring, layout = worker.shape, worker.ring, worker.shape.layout
-    span, head = _divmod(index, layout.kv_heads)
+    span, head = unsigned_divmod(index, layout.kv_heads)
     end = unit.start + unit.rows
     oldest = jnp.maximum(unit.start - worker.window + 1, 0) if worker.window else jnp.int32(0)
 
     def look_up(step: Array | int) -> tuple[Array, Array]:
         """Each copy's page and first token in it. Copies outside the visible tokens repeat a visible one."""
         token = (first + step) * shape.block + rows.row_numbers(-(-ring.copies // 4) * 4) * shape.copy_tokens
-        entry, within = _divmod(jnp.minimum(jnp.maximum(token, oldest), end - 1) & -shape.copy_tokens, layout.page_size)
+        entry, within = unsigned_divmod(
+            jnp.minimum(jnp.maximum(token, oldest), end - 1) & -shape.copy_tokens, layout.page_size
+        )
         return memory.gather(worker.tables.at[span], entry, rows.PER_ROW), within
 
     def fetch(step: Array | int, page: Array, within: Array) -> None:
         @pl.when(step < count)
         def _() -> None:
-            record = (page * layout.kv_heads + head) * (layout.page_size // RECORD) + _divmod(within, RECORD)[0]
+            record = (page * layout.kv_heads + head) * (layout.page_size // RECORD) + unsigned_divmod(within, RECORD)[0]
             ring.fill(filled + step, worker.pool, record)
 
     def add_block(step: Array, state: _Softmax) -> _Softmax:
@@ -160,33 +162,33 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
             lambda: (_mask(worker, scores, unit.start - at, unit.rows), values.only(oldest - at, end - at)),
         )
         # The vote is also the barrier after which no warp still multiplies by the last block's weights.
-        outgrown = sync.anywhere(scores - _spread(state.shift, 1, scores) > _CEILING, _TILE)
+        outgrown = sync.anywhere(scores - spread(state.shift, 1, scores.shape) > _CEILING, LAYOUT)
         state = lax.cond(outgrown, lambda: _reshift(worker, state, scores), lambda: state)
 
-        weights = jnp.exp2(scores - _spread(state.shift, 1, scores))
+        weights = jnp.exp2(scores - spread(state.shift, 1, scores.shape))
         worker.p_smem.transpose((1, 0))[...] = weights.astype(worker.p_smem.dtype)
         if value_exponents is not None:
-            weights *= _spread(jnp.exp2(-value_exponents), 0, weights)
+            weights *= spread(jnp.exp2(-value_exponents), 0, weights.shape)
         total = sum((weights[i : i + 64] for i in range(0, shape.block, 64)), start=state.total)
         operand = shape.values.widen(values)
         plgpu.commit_smem()  # every warp has written its weights, and read its records
         fetch(step + shape.stages, *upcoming)
-        return _Softmax(_multiply_add(state.out, operand, worker.p_smem), state.shift, total)
+        return _Softmax(multiply_add(state.out, operand, worker.p_smem.transpose((1, 0))), state.shift, total)
 
     sources = [look_up(step) for step in range(shape.stages)]
     queries = _load_queries(worker, span, head, unit.rows)
     for step, source in enumerate(sources):
         fetch(step, *source)
     _store_queries(worker, queries)
-    shift = plgpu.layout_cast(jnp.full((shape.columns,), UNSEEN, jnp.float32), _TILE.reduce(0))
-    state = _Softmax(_zeros(shape.values.height, shape.columns), shift, _zeros(64, shape.columns))
+    shift = plgpu.layout_cast(jnp.full((shape.columns,), UNSEEN, jnp.float32), LAYOUT.reduce(0))
+    state = _Softmax(zeros(shape.values.height, shape.columns), shift, zeros(64, shape.columns))
     _store_partial(worker, lax.fori_loop(0, count, add_block, state), slot)
 
 
 def _load_queries(worker: _Worker, span: Array, head: Array, live_rows: Array) -> Float[Array, "columns dim"]:
     """Padding and dead rows repeat the last live row, so that they never move a shift."""
     shape, (_, _, heads, dim) = worker.shape, worker.q.shape
-    row, member = _divmod(rows.row_numbers(shape.columns), shape.group)
+    row, member = unsigned_divmod(rows.row_numbers(shape.columns), shape.group)
     vector = jnp.minimum(row, live_rows - 1) * heads + head * shape.group + member
     return memory.gather(
         worker.q.at[span], rows.spread(vector * dim, dim) + rows.iota((shape.columns, dim), 1), rows.LAYOUT
@@ -206,63 +208,47 @@ def _store_queries(worker: _Worker, queries: Float[Array, "columns dim"]) -> Non
 def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block columns"], Float32[Array, " block"] | None]:
     """Base-2 scores. A token's value scale joins them as an exponent, so that float16 weights keep their range."""
     keys, values = worker.shape.keys, worker.shape.values
-    scores = _multiply_add(_zeros(keys.block, worker.shape.columns), keys.widen(keys.load(records)), worker.q_smem)
+    scores = multiply_add(
+        zeros(keys.block, worker.shape.columns), keys.widen(keys.load(records)), worker.q_smem.transpose((1, 0))
+    )
     factor = worker.scale * math.log2(math.e) / keys.widener.gain
     key_scales, value_scales = keys.token_scales(records), values.token_scales(records)
-    scores *= factor if key_scales is None else _spread(key_scales * factor, 0, scores)
+    scores *= factor if key_scales is None else spread(key_scales * factor, 0, scores.shape)
     if value_scales is None:
         return scores, None
     exponents = jnp.log2(jnp.where(value_scales > 0, value_scales, 2.0**-40))  # also for an unwritten slot's NaN
-    return scores + _spread(exponents, 0, scores), exponents
+    return scores + spread(exponents, 0, scores.shape), exponents
 
 
 def _mask(worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array) -> Array:
     """`start` is the span's first position, counted from the block's."""
-    row = jnp.minimum(_divmod(_iota(scores, 1), worker.shape.group)[0], live_rows - 1)
-    behind = start + row - _iota(scores, 0)
+    row = jnp.minimum(unsigned_divmod(iota(scores.shape, 1), worker.shape.group)[0], live_rows - 1)
+    behind = start + row - iota(scores.shape, 0)
     visible = (behind >= 0) & (behind < worker.window) if worker.window else behind >= 0
     return jnp.where(visible, scores, -jnp.inf)
 
 
 def _reshift(worker: _Worker, state: _Softmax, scores: Float32[Array, "block columns"]) -> _Softmax:
-    shift = jnp.maximum(state.shift, sync.reduce_columns("max", scores, worker.scratch, _TILE) - _FRESH)
+    shift = jnp.maximum(state.shift, sync.reduce_columns("max", scores, worker.scratch, LAYOUT) - _FRESH)
     decay = jnp.exp2(state.shift - shift)
-    return _Softmax(state.out * _spread(decay, 1, state.out), shift, state.total * _spread(decay, 1, state.total))
+    return _Softmax(
+        state.out * spread(decay, 1, state.out.shape), shift, state.total * spread(decay, 1, state.total.shape)
+    )
 
 
 def _store_partial(worker: _Worker, state: _Softmax, slot: Array) -> None:
     shape, dim = worker.shape, worker.shape.layout.head_dim
-    total = jnp.maximum(sync.reduce_columns("add", state.total, worker.scratch, _TILE), 1e-30)
-    out = state.out * _spread(1 / (total * shape.values.widener.gain), 1, state.out)
-    channel, column = shape.values.channel(_iota(out, 0)), _iota(out, 1)
+    total = jnp.maximum(sync.reduce_columns("add", state.total, worker.scratch, LAYOUT), 1e-30)
+    out = state.out * spread(1 / (total * shape.values.widener.gain), 1, state.out.shape)
+    channel, column = shape.values.channel(iota(out.shape, 0)), iota(out.shape, 1)
     memory.scatter(
-        worker.partials.out.at[slot], column * dim + channel, out, (channel < dim) & (column < shape.live), _TILE
+        worker.partials.out.at[slot], column * dim + channel, out, (channel < dim) & (column < shape.live), LAYOUT
     )
-    log_total, column = _spread(state.shift + jnp.log2(total), 1, state.total), _iota(state.total, 1)
+    log_total, column = spread(state.shift + jnp.log2(total), 1, state.total.shape), iota(state.total.shape, 1)
     memory.scatter(
-        worker.partials.log_total.at[slot], column, log_total, (_iota(column, 0) == 0) & (column < shape.live), _TILE
+        worker.partials.log_total.at[slot],
+        column,
+        log_total,
+        (iota(column.shape, 0) == 0) & (column < shape.live),
+        LAYOUT,
     )
-
-
-def _multiply_add(acc: Float32[Array, "m n"], left: Float[Array, "m k"], right: Ref) -> Float32[Array, "m n"]:
-    """`acc + left @ right.T`"""
-    accumulator: Ref = plgpu.ACC.init(acc)
-    return pl.run_state(lambda acc: plgpu.wgmma(acc, left, right.transpose((1, 0))))(accumulator)
-
-
-def _zeros(*shape: int) -> Float32[Array, "m n"]:
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), _TILE)
-
-
-def _iota(like: Shaped[Array, "m n"], axis: int) -> Int32[Array, "m n"]:
-    return plgpu.broadcasted_iota(jnp.int32, like.shape, axis, layout=_TILE)
-
-
-def _spread(vector: Float32[Array, " length"], axis: int, like: Shaped[Array, "m n"]) -> Float32[Array, "m n"]:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, like.shape, [axis]), _TILE)
-
-
-def _divmod(x: Int32[Array, "..."], divisor: int) -> tuple[Int32[Array, "..."], Int32[Array, "..."]]:
-    """For `x >= 0`; unsigned, so that a power of two is one shift."""
-    quotient = lax.div(x.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
-    return quotient, x - quotient * divisor

@@ -5,6 +5,7 @@ keeps their product with any scale finite in float16.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -33,6 +34,7 @@ class Widener:
     """If given, `extract` gives the codes and this widens them."""
 
 
+@functools.cache
 def widener(codec: Codec) -> Widener:
     match codec.widen:
         case FloatBits("float32") if not codec.scaled:  # rounded to bfloat16
@@ -42,11 +44,11 @@ def widener(codec: Codec) -> Widener:
         case FloatBits("float8_e4m3fn") if codec.group is None:
             return Widener(lambda words, plane: pairs.from_e4m3(pairs.permute(words[0], 0, 0x3120), plane))
         case Uniform(zero) if _is_half(zero * _SUBNORMAL_GAIN):
-            return _uniform(codec.bits, zero, _gain(codec))
+            return _uniform(codec.bits, zero, safe_gain(codec))
         case Lookup(table) if codec.bits == 4:
-            return _lookup(np.array(table, np.float64), _gain(codec))
+            return _lookup(np.array(table, np.float64), safe_gain(codec))
         case _:
-            gain, mask = _gain(codec), (2**codec.bits - 1) * _BOTH
+            gain, mask = safe_gain(codec), (2**codec.bits - 1) * _BOTH
             return Widener(
                 lambda words, plane: words[0] >> codec.bits * plane & mask,
                 gain,
@@ -93,7 +95,10 @@ def _lookup(table: np.ndarray, gain: float) -> Widener:
     return Widener(extract, gain)
 
 
-def _gain(codec: Codec) -> float:
+def safe_gain(codec: Codec) -> float:
+    """The power of two that brings the largest level to 1 or just under."""
+    if codec.bits >= 16:
+        return 1.0
     with jax.ensure_compile_time_eval():
         peak = float(jnp.nanmax(jnp.abs(codec.widen(jnp.arange(2**codec.bits, dtype=jnp.uint16)))))
     return 2.0 ** -math.ceil(math.log2(peak))

@@ -51,6 +51,10 @@ CASES = {
     "window-of-one": Case((1, 64, 200), 2, 1, 96, 64, width=11, window=1),
     "few-workers": Case((300, 0, 0, 5, 1000, 64), 4, 2, 64, 64, tiles=Tiles(ctas=1, warpgroups=2, stages=2)),
     "unsplit": Case((700, 0, 129), 4, 1, 128, 32, width=2, tiles=Tiles(split=False)),
+    "prefill-gqa3": Case((128, 0, 77, 257, 1100), 6, 2, 128, 64, width=200),
+    "prefill-window-dim96": Case((30, 129, 900), 2, 1, 96, 16, width=128, window=150, dtype="float32"),
+    "prefill-dim64": Case((1, 192, 640), 1, 1, 64, 48, width=17),
+    "prefill-dim256": Case((5, 40, 300), 1, 1, 256, 64, width=40),
 }
 
 
@@ -99,7 +103,7 @@ GRID = [(format, case) for format in FORMATS for case in CASES] + [
 def share(step):
     """Every format and every case, but only a few of their pairs."""
     formats, cases = list(FORMATS), list(CASES)
-    pairs = [(formats[(i + step) % len(formats)], case) for i, case in enumerate(cases)]
+    pairs = [(formats[(3 * i + step) % len(formats)], case) for i, case in enumerate(cases)]
     return pairs + [(format, cases[(i + step) % 3]) for i, format in enumerate(OTHERS)]
 
 
@@ -157,7 +161,10 @@ def test_interpreted(format, case):
     problem = build(format, case)
     with interpreted():
         out = problem.run(
-            Attention("hopper", dataclasses.replace(case.tiles, ctas=2, warpgroups=2, stages=2, block=64))
+            Attention(
+                "hopper",
+                dataclasses.replace(case.tiles, ctas=2, warpgroups=2, stages=1 if format == "f32" else 2, block=64),
+            )
         )
     assert problem.error(out) < KERNEL_TOLERANCE
 
@@ -170,4 +177,5 @@ def test_lowers_for_cuda(format, case):
     problem, attention = build(format, CASES[case]), Attention("hopper", CASES[case].tiles)
     attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window))
     text = attend.trace(problem.q, problem.cache, problem.batch).lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("@mosaic_gpu") == 2
+    prefills = attention.name_for(problem.cache.layout, CASES[case].width) == "mgpu_paged_prefill"
+    assert text.count("@mosaic_gpu") == (1 if prefills else 2)

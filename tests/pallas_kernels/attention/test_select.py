@@ -51,7 +51,7 @@ def test_what_cannot_be_served_is_refused_by_name(refused, message):
 
 @pytest.mark.parametrize(
     ("shape", "window", "message"),
-    [((1, 17, 4, 64), None, "17 rows"), ((1, 1, 4, 32), None, "head dim 64"), ((1, 1, 4, 64), 0, "window of 0")],
+    [((1, 0, 4, 64), None, "0 rows"), ((1, 1, 4, 32), None, "head dim 64"), ((1, 1, 4, 64), 0, "window of 0")],
 )
 def test_bad_calls_are_refused(shape, window, message):
     batch = Batch(jnp.zeros((1, 1), int), jnp.zeros(1, int), jnp.ones(1, int))

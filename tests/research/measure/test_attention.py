@@ -39,7 +39,7 @@ def test_replay_separates_the_kernels_error_from_the_formats():
     [
         ({"lengths": ()}, "every sequence"),
         ({"lengths": (3,), "rows": 4}, "4 tokens"),
-        ({"lengths": (99,), "rows": 17}, "1 to 16"),
+        ({"lengths": (99,), "rows": 0}, "1 to 16"),
     ],
 )
 def test_impossible_workloads_are_refused(arguments, message):
