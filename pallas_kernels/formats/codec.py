@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float16, Float32, Shaped, UInt
 
+from pallas_kernels.errors import InputError
 from pallas_kernels.formats import packing
+from pallas_kernels.formats.levels import Lookup
 from pallas_kernels.formats.transforms import Transform
 
 type Encoded = tuple[Shaped[Array, "... group"], Float16[Array, "... 1"] | None]
@@ -36,6 +38,17 @@ class Codec(abc.ABC):
         def widen(self) -> Callable[[UInt[Array, "..."]], Float32[Array, "..."]]:
             """Codes to the levels that they stand for, elementwise: a method, or a value from `levels.py`."""
             ...
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if self.bits not in (*range(1, 9), 16, 32):
+            raise InputError(f"{name} cannot have codes of {self.bits!r} bits; choose from 1 to 8, 16 and 32")
+        if self.group is not None and self.group < 1:
+            raise InputError(f"{name} cannot have groups of {self.group} channels; give 1 or more, or None")
+        if not callable(getattr(self, "widen", None)):
+            raise InputError(f"{name} has no `widen`; give it a method, or a Uniform, Lookup or FloatBits")
+        if isinstance(self.widen, Lookup) and len(self.widen.table) != 2**self.bits:
+            raise InputError(f"{name} lists {len(self.widen.table)} levels; {self.bits} bits need {2**self.bits}")
 
     @abc.abstractmethod
     def encode(self, x: Float32[Array, "... group"]) -> Encoded:

@@ -15,7 +15,7 @@ from pallas_kernels.attention.hopper.plan import plan
 from pallas_kernels.attention.hopper.shape import Shape, max_columns
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
-from pallas_kernels.formats import Hadamard
+from pallas_kernels.formats import FloatBits, Hadamard
 
 HEAD_DIMS = (64, 96, 128, 256)
 
@@ -27,6 +27,8 @@ def check(layout: PageLayout, heads: int, tiles: Tiles) -> None:
     if group > max_columns(dim):
         raise InputError(f"route 'hopper' serves up to {max_columns(dim)} query heads per KV head, not {group}")
     for codec in (layout.format.key, layout.format.value):
+        if codec.bits > 8 and (codec.scaled or not isinstance(codec.widen, FloatBits)):
+            raise InputError(f"route 'hopper' reads {codec.bits}-bit codes only as plain floats; use route=reference")
         if codec.group_size(dim) % 8:
             raise InputError(f"route 'hopper' needs scale groups of 8, 16, 24... channels, not {codec.group_size(dim)}")
     Shape.tuned(layout, group, 1, tiles)

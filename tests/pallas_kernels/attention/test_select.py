@@ -13,6 +13,10 @@ from pallas_kernels.routes import on_hopper
 LAYOUT = PageLayout(FORMATS["rot4"], 2, 64, 16)
 
 
+def layout_of(codec):
+    return PageLayout(CacheFormat("mine", codec, codec), 1, 64, 16)
+
+
 def test_auto_names_the_route_that_runs():
     assert select_attention("auto", LAYOUT, 4).route == ("hopper" if on_hopper() else "reference")
 
@@ -30,12 +34,8 @@ def test_a_route_that_cannot_run_is_an_error():
         (lambda: select_attention("reference", LAYOUT, 5), "5 query heads cannot share 2 KV heads"),
         (lambda: Attention("hopper").check(PageLayout(FORMATS["bf16"], 1, 80, 16), 1), r"head dim 80.*64, 96, 128"),
         (lambda: Attention("hopper").check(LAYOUT, 130), "up to 64 query heads per KV head, not 65"),
-        (
-            lambda: Attention("hopper").check(
-                PageLayout(CacheFormat("fine", AbsMax(bits=4, group=4), AbsMax(bits=4)), 1, 64, 16), 1
-            ),
-            "scale groups .* not 4",
-        ),
+        (lambda: Attention("hopper").check(layout_of(AbsMax(bits=4, group=4)), 1), "scale groups .* not 4"),
+        (lambda: Attention("hopper").check(layout_of(AbsMax(bits=16)), 1), "16-bit codes only as plain floats"),
         (
             lambda: Attention("hopper", Tiles(block=256, stages=8)).check(PageLayout(FORMATS["bf16"], 1, 128, 16), 1),
             "bytes of shared memory",

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels.errors import InputError
-from pallas_kernels.formats import FORMATS, CacheFormat, Hadamard, get_format, packing
+from pallas_kernels.formats import FORMATS, CacheFormat, Codec, Hadamard, get_format, packing
 from pallas_kernels.formats.absmax import AbsMax
 from pallas_kernels.formats.e8 import E8, nearest_e8
 from pallas_kernels.formats.floats import Fp8
@@ -146,3 +146,17 @@ def test_formats_are_found_by_name():
     assert get_format("RK4V4-E8") is FORMATS["rk4v4_e8"]
     with pytest.raises(InputError, match=r"unknown cache format 'int3'; choose from f32, bf16.*rot4"):
         get_format("int3")
+
+
+@pytest.mark.parametrize(
+    ("refused", "message"),
+    [
+        (lambda: AbsMax(bits=12), "codes of 12 bits; choose from 1 to 8"),
+        (lambda: AbsMax(bits=4, group=0), "groups of 0 channels"),
+        (lambda: LloydMax(bits=3), "16 levels; 3 bits need 8"),
+        (lambda: type("Blind", (Codec,), {"encode": None})(bits=4), "Blind has no `widen`"),
+    ],
+)
+def test_a_codec_that_breaks_the_contract_is_refused(refused, message):
+    with pytest.raises(InputError, match=message):
+        refused()
