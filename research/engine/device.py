@@ -26,6 +26,7 @@ _UNITS = {
     "gib": GIB,
     "tib": 2**40,
 }
+_SLACK = 32 * MIB  # JAX is told a rounded fraction of a card whose size is known only in MiB.
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
@@ -57,6 +58,9 @@ def claim_device() -> Budget:
     if device.platform == "cpu":
         return _host_budget()
     limit = (device.memory_stats() or {}).get("bytes_limit")
+    claimed = _claim_card() if _claim_card.cache_info().currsize else None
+    if claimed and claimed.usable and (not limit or claimed.usable <= limit + _SLACK):
+        return claimed  # What fitted before the weights were read still fits, and in every job of a sweep.
     if not limit:  # Some of JAX's allocators keep no account, and take what the card has.
         limit = card[1] - _reserve(card[1]) if (card := _query_card()) else _host_budget().usable
     return Budget(f"JAX's share of the {device.device_kind}", limit, gpu=True)
@@ -95,7 +99,8 @@ def _claim_card() -> Budget | None:
         return Budget(f"the {name} at {variable}={os.environ[variable]}", min(share, free), gpu=True)
     if usable:
         os.environ[_FRACTION_VARIABLES[1]] = f"{usable / visible:.4f}"
-    return Budget(f"the {name}", usable, gpu=True)
+    others = f", of which other processes hold {used / GIB:.1f} GiB," if used >= GIB else ""
+    return Budget(f"the {name}{others}", usable, gpu=True)
 
 
 def _may_use_gpu() -> bool:
