@@ -50,10 +50,11 @@ def require_positions(config: Config, length: int) -> None:
         raise InputError(f"a request needs {length} positions, but {config.model.name} has {positions}; shorten it")
 
 
-def describe(engine: Engine) -> dict[str, object]:
+def describe(engine: Engine, prefill: bool = False) -> dict[str, object]:
+    """`prefill` is for a measurement that runs no decode step."""
     return {
         "route": engine.route,
-        "kernel": engine.kernel_name,
+        "kernel": engine.prefill_kernel_name if prefill else engine.kernel_name,
         "dtype": engine.dtype,
         "kv_bytes_per_token": engine.kv_bytes_per_token,
     }

@@ -8,9 +8,10 @@ import numpy as np
 from experiments.config import Config
 from experiments.console import progress_bar
 from experiments.engines import describe, load_engine
+from models import load_config
 from pallas_kernels.errors import InputError
 from research import Engine
-from research.measure.quality import Baseline, measure_baseline, measure_quality
+from research.measure.quality import Baseline, measure_baseline, measure_quality, unquantized
 from research.results import Row
 from research.text import Text, cut_windows, read_text
 
@@ -21,23 +22,23 @@ _BASELINES_KEPT = 4
 
 def run(config: Config) -> list[Row]:
     """Perplexity of a text through the paged cache, and its KL divergence from the unquantized cache."""
-    text = read_text(config.data.path)
-    engine = load_engine(config)
-    baseline = _baseline(engine, text, config.data.window, config.data.windows)
+    text, window = read_text(config.data.path), config.data.window
+    if window > (positions := load_config(config.model.name).max_positions):
+        raise InputError(f"data.window cannot be {window}; {config.model.name} serves 2 to {positions} positions")
+    engine = load_engine(config, [window])
+    baseline = _baseline(engine, text, window, config.data.windows)
     with progress_bar(f"tokens with {engine.cache_name}", baseline.windows.size) as advance:
         quality = measure_quality(engine, baseline, advance)
-    data = {"data": text.name, "data_sha256": text.sha256, "window": config.data.window, "windows": config.data.windows}
-    return [{**describe(engine), **data, **dataclasses.asdict(quality)}]
+    data = {"data": text.name, "data_sha256": text.sha256, "window": window, "windows": config.data.windows}
+    return [{**describe(engine, prefill=True), **data, **dataclasses.asdict(quality)}]
 
 
 def _baseline(engine: Engine, text: Text, window: int, count: int) -> Baseline:
     key = engine.model_name, engine.dtype, engine.settings.seed, engine.route, engine.page_size, text, window, count
     if key not in _baselines:
-        if window > (positions := engine.model.config.max_positions):
-            raise InputError(f"data.window cannot be {window}; {engine.model_name} serves 2 to {positions} positions")
         windows = cut_windows(engine.tokenizer.encode(text.content), window, count)
         if len(_baselines) == _BASELINES_KEPT:
             del _baselines[next(iter(_baselines))]
         with progress_bar("tokens with the unquantized cache", windows.size) as advance:
             _baselines[key] = windows, measure_baseline(engine, windows, advance).hidden
-    return Baseline(engine.replace(cache="f32", tiles=None), *_baselines[key])
+    return Baseline(unquantized(engine, window), *_baselines[key])

@@ -19,7 +19,7 @@ def run(config: Config) -> list[Row]:
 def _measure(engine: Engine, length: int, seed: int) -> Row:
     timing, flops = time_requests(engine, [length], 1, runs=3, seed=seed), prefill_flops(engine, length)
     return {
-        **describe(engine),
+        **describe(engine, prefill=True),
         **describe_lengths((length,)),
         "chunk": engine.chunk,
         "ttft_s": timing.ttft_s,

@@ -11,9 +11,9 @@ from pallas_kernels.attention import Batch
 from research.engine.sampling import Sampling, SamplingRows
 
 SPAN_ROWS = 16
-"""The width of a step that is not plain decode."""
-PREFILL_SPANS = 32
-"""The fewest spans of a prefill step, but for one of a few short prompts."""
+"""The width of a prompt's spans, unless the attention kernel prefers wider ones."""
+PREFILL_ROWS = 512
+"""The fewest rows of a prefill step, with its padding, but for one of up to four narrow spans."""
 SLOTS = 256
 """The most requests that run at once. Each has a slot in the state for its latest token."""
 NO_SLOT = SLOTS
@@ -49,7 +49,7 @@ class StepBatch(NamedTuple):
 def padded_spans(count: int, width: int) -> int:
     """One of a few span counts, since each shape compiles once."""
     power = 1 << (count - 1).bit_length()
-    return power if width == 1 else 4 if power <= 4 else max(power, PREFILL_SPANS * SPAN_ROWS // width)
+    return power if width == 1 else 4 if power <= 4 else max(power, PREFILL_ROWS // width)
 
 
 def pack(spans: Sequence[Span], width: int, table_pages: int) -> StepBatch:

@@ -110,9 +110,12 @@ class Engine:
 
     @property
     def kernel_name(self) -> str:
-        attention = self.attentions[0]
-        unfused = attention.route != "reference" and not attention.fuses_append(self.layouts[0])
-        return attention.name + "+xla_append" * unfused
+        """The attention kernel of a decode step."""
+        return self._kernel_name(1)
+
+    @property
+    def prefill_kernel_name(self) -> str:
+        return self._kernel_name(self.prefill_width)
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -212,6 +215,11 @@ class Engine:
     def free_pool(self) -> None:
         """Gives back the pool's memory, and so empties the prompt cache. Unfinished requests will be recomputed."""
         self._loop.restart()
+
+    def _kernel_name(self, width: int) -> str:
+        attention, layout = self.attentions[0], self.layouts[0]
+        unfused = attention.route != "reference" and not attention.fuses_append(layout)
+        return attention.name_for(layout, width) + "+xla_append" * unfused
 
     def _request(
         self, label: str, prompt: Prompt, limit: int, sampling: Sampling, seed: int | None, chat: bool, ignore_end: bool

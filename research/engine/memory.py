@@ -16,7 +16,7 @@ from models.config import LayerConfig
 from models.model import DTYPES
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat
-from research.engine.batch import SLOTS, SPAN_ROWS, padded_spans
+from research.engine.batch import PREFILL_ROWS, SLOTS, SPAN_ROWS, padded_spans
 from research.engine.device import GIB, MIB, Budget, card_budget, claim_device
 from research.engine.pages import pages_for
 from research.engine.settings import Settings
@@ -64,8 +64,9 @@ class MemoryPlan:
         if pages <= self.pages:
             return pages
         pool, each = pages * self.page_bytes, f" for each of {len(lengths)} sequences" * (len(lengths) > 1)
+        need = "1 token needs" if sum(lengths) == 1 else f"{sum(lengths):,} tokens need"
         raise DoesNotFit(
-            f"{sum(lengths):,} tokens need {self.fixed + pool:,} bytes ({_size(self.weights)} of weights, "
+            f"{need} {self.fixed + pool:,} bytes ({_size(self.weights)} of weights, "
             f"{_size(pool)} of pages, {_size(self.scratch + self.states)} of scratch), but {self.budget.name} allows "
             f"{self.budget.usable:,}; the largest context that fits is {self.largest_context(len(lengths)):,}{each}"
         )
@@ -112,8 +113,8 @@ def plan_for(config: ModelConfig, dtype: str | None, settings: Settings, budget:
 
 def step_scratch(config: ModelConfig, chunk: int, page_size: int) -> int:
     """A bound on the temporaries, inputs and outputs of the largest step, counted in 32 bits."""
-    prefill = padded_spans(pages_for(chunk, SPAN_ROWS), SPAN_ROWS)
-    spans, rows = max(prefill, SLOTS), max(prefill * SPAN_ROWS, SLOTS)
+    prefill = padded_spans(pages_for(max(chunk, PREFILL_ROWS), SPAN_ROWS), SPAN_ROWS)  # No wider span has more rows.
+    spans, rows = max(prefill, SLOTS), prefill * SPAN_ROWS
     layer = 3 * max(_heads_width(layer) + layer.feed_forward.width for layer in config.layers) * rows
     layer += 2 * max(map(_heads_width, config.layers)) * spans * SPAN_ROWS  # The reference route pads every span.
     sampling = spans * config.vocab * _LOGIT_COPIES

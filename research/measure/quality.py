@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.errors import InputError
 from research.engine import Engine
-from research.engine.batch import PREFILL_SPANS, SPAN_ROWS, Span, pack
+from research.engine.batch import PREFILL_ROWS, Span, pack
 from research.engine.pages import pages_for
 from research.engine.step import Flat
 
@@ -18,7 +18,6 @@ type Progress = Callable[[int], object]
 """Called with the number of tokens just finished. The calls of one measurement add up to `windows.size`."""
 type Windows = Int[np.ndarray, "windows tokens"] | Sequence[Sequence[int]]
 
-_CHUNK = PREFILL_SPANS * SPAN_ROWS
 _LOGIT_ROWS = 128  # Logits are the largest arrays here, so only this many rows of them exist at once.
 
 
@@ -46,8 +45,13 @@ class Baseline:
 def measure_baseline(engine: Engine, windows: Windows, progress: Progress | None = None) -> Baseline:
     """Runs the engine's model with `cache=f32`. One baseline serves every format on the same weights."""
     windows = _checked(windows, engine.model.config.vocab)
-    engine = engine.replace(cache="f32", tiles=None, route="reference" if engine.route == "reference" else "auto")
+    engine = unquantized(engine, windows.shape[1])
     return Baseline(engine, windows, [hidden_states(engine, window, progress) for window in windows])
+
+
+def unquantized(engine: Engine, window: int) -> Engine:
+    """The baseline's engine. Its pool is for one window: that of a packed format might not fit in 32 bits."""
+    return engine.replace(cache="f32", tiles=None, max_tokens=window)
 
 
 def measure_quality(engine: Engine, baseline: Baseline, progress: Progress | None = None) -> Quality:
@@ -76,8 +80,8 @@ def hidden_states(
     """The last layer's output for one sequence, prefilled in chunks into a pool of its own."""
     pages = np.arange(pages_for(len(ids), engine.page_size), dtype=np.int32)
     state, chunks, width = engine.empty_state(len(pages)), [], engine.prefill_width
-    for first in range(0, len(ids), _CHUNK):
-        last = min(first + _CHUNK, len(ids))
+    for first in range(0, len(ids), PREFILL_ROWS):
+        last = min(first + PREFILL_ROWS, len(ids))
         spans = [Span(ids[i : i + width].tolist(), i, pages) for i in range(first, last, width)]
         outputs, state = engine.step(engine.weights, state, pack(spans, width, len(pages)))
         chunks.append(np.asarray(outputs.hidden).reshape(-1, engine.model.config.hidden)[: last - first])

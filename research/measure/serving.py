@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_kernels.errors import InputError
 from research.engine import Engine, Request
+from research.engine.pages import pages_for
 from research.engine.sampling import require_count
 
 
@@ -56,7 +57,8 @@ def time_requests(
 
     engine.free_pool()
     jax.block_until_ready(engine.weights)
-    run(min(new_tokens, sum(prompts) // engine.chunk + 3))  # Long enough for all the answers to overlap.
+    rows = sum(pages_for(length, engine.prefill_width) for length in prompts) * engine.prefill_width
+    run(min(new_tokens, rows // engine.chunk + 3))  # Long enough for all the answers to overlap.
     timed: list[dict[Request, list[float]]] = []
     while len(timed) < runs:
         compiled, times = engine.compile_s, run(new_tokens)

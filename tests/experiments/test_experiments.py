@@ -3,7 +3,8 @@ import hashlib
 import pytest
 from omegaconf import OmegaConf
 
-from experiments import compare
+from experiments import compare, concurrency
+from pallas_kernels.attention import Attention
 from pallas_kernels.formats import FORMATS
 from research import Engine
 from research.measure.quality import measure_baseline, measure_quality
@@ -127,6 +128,19 @@ def test_prefill_and_concurrency_double_up_to_their_sizes(decodelab):
     assert list(rows["lengths"]) == ["1x8", "2x8", "3x8"]
     assert (rows[["tokens_per_s", "ms_per_step", "ttft_s", "roofline_fraction"]] > 0).all(axis=None)
     assert set(rows["weights_origin"]) == {"random"}
+
+
+@pytest.mark.parametrize(("experiment", "kernel"), [("perplexity", "wide"), ("prefill", "wide"), ("decode", "narrow")])
+def test_a_row_names_the_kernel_that_ran(decodelab, monkeypatch, experiment, kernel):
+    monkeypatch.setattr(Attention, "name_for", lambda self, layout, width: "wide" if width > 1 else "narrow")
+    monkeypatch.setattr(Attention, "prefill_width", lambda self, layout: 16)
+    assert list(decodelab(f"experiment={experiment}", "context=32").rows["kernel"]) == [kernel]
+
+
+def test_requests_that_cannot_all_run_at_once_get_no_roofline(decodelab, monkeypatch):
+    monkeypatch.setattr(concurrency, "SLOTS", 1)
+    rows = decodelab("experiment=concurrency", "batch=2", "context=8", "max_new_tokens=4").rows
+    assert list(rows["roofline_fraction"].notna()) == [True, False]
 
 
 def test_capacity_plans_for_another_card_and_reads_a_trace(decodelab, tmp_path):

@@ -7,12 +7,14 @@ import pytest
 from flax import nnx
 
 from models import PRESETS, Decoder
+from pallas_kernels import routes
 from pallas_kernels.attention import Attention, PagedCache, PageLayout, reference
 from pallas_kernels.formats import get_format
 from pallas_kernels.routes import on_hopper
 from research import Engine
 from research.engine.batch import LATEST, Span, pack
 from research.engine.sampling import Sampling
+from research.engine.settings import Settings
 from research.engine.step import State, Weights, make_step
 from research.measure.quality import hidden_states
 
@@ -26,7 +28,7 @@ def gpu_step(attentions, monkeypatch):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize(("cache", "width", "temperature"), [("bf16", 1, 0.0), ("rot4", 16, 1.0)])
+@pytest.mark.parametrize(("cache", "width", "temperature"), [("bf16", 1, 0.0), ("rot4", 128, 1.0)])
 def test_llama31_8b_at_131072_lowers_one_layer_and_donates_every_pool(cache, width, temperature, monkeypatch):
     layers, pages, layout = 32, 2048, PageLayout(get_format(cache), kv_heads=8, head_dim=128, page_size=64)
     weights = Weights.of(nnx.eval_shape(lambda: Decoder(PRESETS["llama31_8b"].config, jnp.bfloat16, nnx.Rngs(0))))
@@ -48,10 +50,27 @@ class Untiled(Attention):
         return False
 
 
-def test_the_untiled_step_gives_the_reference_answers(tiny_engine, monkeypatch):
-    engine = tiny_engine.replace()
-    monkeypatch.setattr(engine, "step", gpu_step([Untiled("hopper")] * len(engine.layouts), monkeypatch))
-    assert engine.generate(PROMPTS, 8, temperature=0.5) == tiny_engine.generate(PROMPTS, 8, temperature=0.5)
+@pytest.fixture
+def untiled(monkeypatch):
+    """Engines made from here on take the GPU's path."""
+    monkeypatch.setattr(Settings, "attentions", lambda self, config: [Untiled("hopper")] * len(config.layers))
+    monkeypatch.setattr("research.engine.engine.make_step", lambda attentions, _: gpu_step(attentions, monkeypatch))
+
+
+@pytest.mark.parametrize("chunk", [23, 300])
+def test_the_untiled_step_gives_the_reference_answers_in_spans_of_128(tiny_engine, untiled, monkeypatch, chunk):
+    monkeypatch.setattr(Untiled, "prefill_width", lambda self, layout: 128)
+    engine, prompts = tiny_engine.replace(chunk=chunk), [*PROMPTS, "x" * 90 + "abc" * 70]
+    assert engine.generate(prompts, 8, temperature=0.5) == tiny_engine.generate(prompts, 8, temperature=0.5)
+    ids = np.random.default_rng(0).integers(256, size=650)
+    np.testing.assert_allclose(hidden_states(engine, ids), hidden_states(tiny_engine, ids), atol=1e-3)
+
+
+@pytest.mark.parametrize(("cache", "prefill"), [("rot4", "mgpu_paged_prefill"), ("f32", "mgpu_paged_split")])
+def test_an_engine_names_the_kernels_of_decode_and_of_prefill(tiny_engine, monkeypatch, cache, prefill):
+    monkeypatch.setattr(routes, "on_hopper", lambda: True)
+    engine = tiny_engine.replace(cache=cache, route="hopper")
+    assert (engine.kernel_name, engine.prefill_kernel_name) == ("mgpu_paged_split", prefill)
 
 
 @pytest.mark.gpu
@@ -60,7 +79,7 @@ def test_the_untiled_step_gives_the_reference_answers(tiny_engine, monkeypatch):
 def test_the_hopper_route_follows_the_reference(tiny_checkpoint, cache):
     engine = Engine.load(tiny_checkpoint, cache=cache, dtype="float32", route="hopper")
     slow = engine.replace(route="reference")
-    for answer in engine.generate(PROMPTS, 16):
+    for answer in engine.generate([*PROMPTS, "abc" * 100], 16):
         ids = np.array(answer.prompt_ids + answer.ids)
         ours, expected = hidden_states(engine, ids), hidden_states(slow, ids)
         assert np.linalg.norm(ours - expected) < 0.03 * np.linalg.norm(expected)

@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 from models import PRESETS
+from pallas_kernels.attention.hopper import prefill
 from pallas_kernels.errors import InputError
 from research import Engine, plan_memory
 from research.engine import DoesNotFit, device
@@ -77,6 +80,12 @@ def test_scratch_bounds_what_xla_needs_for_the_largest_steps(tiny_engine, spans,
     assert 0 < scratch <= step_scratch(engine.model.config, 512, engine.page_size)
 
 
+def test_scratch_counts_the_rows_that_pad_a_small_chunk():
+    config = replace(PRESETS["llama2_7b"].config, vocab=256)  # So that the layers, not the logits, set the bound.
+    assert pack([Span([1], 0, np.arange(1))], prefill.WIDTH, 1).tokens.size == 512
+    assert step_scratch(config, 16, 64) == step_scratch(config, 512, 64) < step_scratch(config, 513, 64)
+
+
 def test_memory_sizes_the_pool_unless_max_tokens_does(tiny_engine):
     engine = tiny_engine.replace(memory="128MiB", max_tokens=None)
     plan = engine.memory
@@ -127,6 +136,23 @@ def test_jax_is_given_what_is_free_of_the_card(card, used):
     assert budget.usable == card_budget(H100).usable - used * MIB
     assert float(os.environ[FRACTION]) * 81090 * MIB == pytest.approx(budget.usable, rel=1e-4)
     assert claim_device() == budget
+
+
+@pytest.mark.parametrize(("short", "kept"), [(4 * MIB, True), (-4 * MIB, True), (None, True), (GIB, False)])
+def test_the_budget_is_the_same_once_jax_has_started_unless_jax_got_less(card, monkeypatch, short, kept):
+    card(used=500)
+    before = claim_device()
+    stats = None if short is None else {"bytes_limit": before.usable - short}
+    gpu = SimpleNamespace(platform="gpu", device_kind="H100", memory_stats=lambda: stats)
+    monkeypatch.setattr(device, "backends_are_initialized", lambda: True)
+    monkeypatch.setattr(jax, "devices", lambda: [gpu])
+    assert claim_device().usable == (before.usable if kept else before.usable - short)
+
+
+def test_a_refusal_says_what_other_processes_hold(card):
+    card(used=70 * 1024)
+    with pytest.raises(DoesNotFit, match=r"H100, of which other processes hold 70\.0 GiB, allows"):
+        plan_memory("llama31_8b").require([1])
 
 
 def test_a_budget_above_the_real_card_fills_the_card(card):

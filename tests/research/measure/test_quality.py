@@ -61,6 +61,12 @@ def test_bad_windows_are_refused(tiny_engine, windows, message):
         measure_baseline(tiny_engine, windows)
 
 
+def test_a_pool_that_fits_only_when_packed_does_not_refuse_the_baseline(tiny_engine):
+    full = tiny_engine.replace(cache="rot4", memory="128MiB", max_tokens=None)
+    engine = full.replace(max_tokens=full.max_tokens)
+    assert measure_quality(engine, measure_baseline(engine, [WINDOW])).kl > 0
+
+
 def test_a_baseline_of_other_weights_is_refused(tiny_engine, tiny_checkpoint):
     with pytest.raises(InputError, match="other weights"):
         measure_quality(Engine.load(tiny_checkpoint), measure_baseline(tiny_engine, [WINDOW]))
