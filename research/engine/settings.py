@@ -28,6 +28,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_count("page_size", self.page_size)
+        object.__setattr__(self, "page_size", int(self.page_size))  # It may be one of numpy's.
         require_count("seed", self.seed, least=0)
         for name in ("max_tokens", "chunk"):
             if getattr(self, name) is not None:

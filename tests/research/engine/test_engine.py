@@ -214,7 +214,7 @@ def test_a_checkpoint_without_a_tokenizer_takes_only_ids(golden):
 
 
 def test_replace_shares_weights_and_describes_itself(tiny_engine):
-    engine = tiny_engine.replace(cache="rk8v4", page_size=64, max_tokens=100)
+    engine = tiny_engine.replace(cache="rk8v4", page_size=np.int64(64), max_tokens=100)
     assert all(a is b for a, b in zip(*map(jax.tree.leaves, (engine.weights, tiny_engine.weights)), strict=True))
     assert (engine.cache_name, engine.page_size, engine.max_tokens, engine.route) == ("rk8v4", 64, 128, "reference")
     assert (engine.weights_origin, engine.kv_bytes_per_token) == ("checkpoint", 2 * 102)
