@@ -54,8 +54,10 @@ def summary(frame: pd.DataFrame) -> str:
     )
     lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {heading}", 100), "", table.to_string(index=False), ""]
     if "text" in done:  # as JSON, which shows control characters and never sends them to the terminal
-        for cache, label, text in zip(done["cache"], setting_labels(done), done["text"].fillna(""), strict=True):
-            lines += [f"{f'{cache} {label}'.strip()}: {json.dumps(text, ensure_ascii=False)}", ""]
+        for label, row in zip(setting_labels(done), done.fillna({"text": ""}).to_dict("records"), strict=True):
+            text = json.dumps(row["text"], ensure_ascii=False)
+            said = text if row["text"] or "ids" not in row else f"no text; ids {row['ids']}"
+            lines += [f"{f'{row["cache"]} {label}'.strip()}: {said}", ""]
     if "random" in set(done["weights_origin"]) and ("kl" in done or "text" in done):
         lines.append("The weights are random: these figures say nothing of a trained model's quality.")
     if "reference" in set(done["route"]) and _time_column(done):

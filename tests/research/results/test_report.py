@@ -52,3 +52,9 @@ def test_generated_text_is_shown_whole_with_its_control_characters_escaped():
     frame = compared("reference", *ROWS[:2]).assign(text=["é " * 200, "\x1b[2J\n"])
     assert f'bf16: "{"é " * 200}"' in summary(frame)
     assert 'fp8: "\\u001b[2J\\n"' in summary(frame)
+
+
+def test_an_answer_without_text_is_shown_as_its_ids():
+    frame = compared("reference", *ROWS[:2]).assign(text=["", "hi"], ids=["7 8", "9"])
+    assert "bf16: no text; ids 7 8" in summary(frame)
+    assert 'fp8: "hi"' in summary(frame)
