@@ -52,7 +52,11 @@ def reduce_columns(
 
 def trade_places() -> None:
     """A meeting of a thread block's first two warpgroups. It only schedules them: no data depends on it."""
-    inline(lambda: mgpu.utils.inline_ptx("bar.sync 15, 256;", convergent=True), lambda: None, [])()
+
+    def emit() -> None:
+        mgpu.utils.inline_ptx("bar.sync 15, 256;", convergent=True)
+
+    inline(emit, lambda: None, [])()
 
 
 def follow_previous_launch() -> None:

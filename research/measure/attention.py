@@ -163,7 +163,7 @@ def replay_error(
     _, tokens, kv_heads, dim = capture.keys.shape
     layout = PageLayout(get_format(format), kv_heads, dim, page_size)
     attend = select_attention(route, layout, capture.queries.shape[2], tiles)
-    errors = []
+    errors, name = [], attend.name_for(layout, capture.queries.shape[1])
     for layer, q, keys, values in zip(capture.layers, capture.queries, capture.keys, capture.values, strict=True):
         on_device = (jnp.asarray(x[None]) for x in (q, keys, values))
         problem = Problem.poisoned(layout, *on_device, lengths=(tokens,), scale=capture.scale)
@@ -172,5 +172,5 @@ def replay_error(
             exact_attention(q, keys.swapaxes(0, 1), values.swapaxes(0, 1), scale=capture.scale),
         )
         kernel_error = relative_error(np.asarray(problem.run(attend))[0], stored)
-        errors.append(LayerError(layer, attend.route, attend.name, kernel_error, relative_error(stored, captured)))
+        errors.append(LayerError(layer, attend.route, name, kernel_error, relative_error(stored, captured)))
     return errors
