@@ -159,13 +159,10 @@ def test_interpreted(format, case):
     lengths = (*sorted(case.lengths)[:2], min(max(case.lengths), 700))
     case = dataclasses.replace(case, lengths=lengths, heads=case.heads // case.kv_heads, kv_heads=1)
     problem = build(format, case)
+    stages = 2 if ALL[format].bytes_per_token(case.dim) <= 512 else 1  # what fits shared memory
+    tiles = dataclasses.replace(case.tiles, ctas=2, warpgroups=2, stages=stages, block=64)
     with interpreted():
-        out = problem.run(
-            Attention(
-                "hopper",
-                dataclasses.replace(case.tiles, ctas=2, warpgroups=2, stages=1 if format == "f32" else 2, block=64),
-            )
-        )
+        out = problem.run(Attention("hopper", tiles))
     assert problem.error(out) < KERNEL_TOLERANCE
 
 
