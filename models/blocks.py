@@ -14,40 +14,48 @@ from jaxtyping import Array, Float, Int
 from models.config import AttentionConfig, FeedForwardConfig
 from models.context import Context
 from pallas_kernels.attention import HeadNorm, Heads
+from pallas_kernels.matmul import Matmul, RowNorm
 
 
-def precision(dtype: DTypeLike) -> jax.lax.Precision | None:
-    """A GPU would otherwise round float32 operands to ten bits."""
-    return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, fan_in: int) -> Array:
-    return jax.random.normal(key, shape, dtype) * fan_in**-0.5
-
-
-def _init_kernel(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
-    return _normal(key, tuple(shape), dtype, shape[0])
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
+    return jax.random.normal(key, shape, dtype) * shape[1] ** -0.5
 
 
 def _init_embedding(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
-    return _normal(key, tuple(shape), dtype, shape[1])
+    return _normal(key, tuple(shape), dtype)
 
 
-class Linear(nnx.Linear):
+class Norm(nnx.Module):
+    """RMS norm. The product that follows it applies it, so that a kernel can do both."""
+
+    def __init__(self, width: int, eps: float, dtype: DTypeLike) -> None:
+        self.scale, self.eps = nnx.Param(jnp.ones(width, dtype)), eps
+
+    @property
+    def rows(self) -> RowNorm:
+        return RowNorm(self.scale[...], self.eps)
+
+
+class Linear(nnx.Module):
     """One matrix product that gives several projections side by side; `parts` are their widths."""
 
     def __init__(self, inputs: int, parts: tuple[int, ...], bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        super().__init__(
-            inputs,
-            sum(parts),
-            use_bias=bias,
-            param_dtype=dtype,
-            precision=precision(dtype),
-            kernel_init=_init_kernel,
-            rngs=rngs,
-        )
+        self.weight = nnx.Param(_normal(rngs.params(), (sum(parts), inputs), dtype))
+        self.bias = nnx.Param(jnp.zeros(sum(parts), dtype)) if bias else None
         self.parts = parts
+
+    def __call__(
+        self,
+        x: Float[Array, "*rows inputs"],
+        matmul: Matmul,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Float[Array, "*rows width"] | None = None,
+    ) -> Float[Array, "*rows width"]:
+        bias, rows = None if self.bias is None else self.bias[...], None if norm is None else norm.rows
+        return matmul(x, self.weight[...], norm=rows, bias=bias, gated=gated, residual=residual)
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,8 @@ class Builder:
     def linear(self, inputs: int, *parts: int, bias: bool = False) -> Linear:
         return Linear(inputs, parts, bias, self.dtype, self.rngs)
 
-    def norm(self, width: int) -> nnx.RMSNorm:
-        return nnx.RMSNorm(width, epsilon=self.norm_eps, param_dtype=self.dtype, rngs=self.rngs)
+    def norm(self, width: int) -> Norm:
+        return Norm(width, self.norm_eps, self.dtype)
 
     def embedding(self, vocab: int) -> nnx.Embed:
         return nnx.Embed(vocab, self.hidden, param_dtype=self.dtype, embedding_init=_init_embedding, rngs=self.rngs)
@@ -84,13 +92,15 @@ class Attention(nnx.Module):
     def norm(self) -> HeadNorm | None:
         if self.query_norm is None or self.key_norm is None:
             return None
-        assert self.query_norm.scale is not None and self.key_norm.scale is not None
-        return HeadNorm(self.query_norm.scale[...], self.key_norm.scale[...], self.query_norm.epsilon)
+        return HeadNorm(self.query_norm.scale[...], self.key_norm.scale[...], self.query_norm.eps)
 
-    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> Heads:
-        """Norms and RoPE are left to the context, which can fuse them with its append."""
+    def project(
+        self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], norm: Norm, matmul: Matmul
+    ) -> Heads:
+        """Head norms and RoPE are left to the context, which can fuse them with its append."""
         dim = self.config.head_dim
-        return Heads(self.qkv(x).reshape(*x.shape[:-1], -1, dim), *self.config.rope.turns(positions, dim))
+        vectors = self.qkv(x, matmul, norm=norm).reshape(*x.shape[:-1], -1, dim)
+        return Heads(vectors, *self.config.rope.turns(positions, dim))
 
     def mix(self, heads: Heads, state: Any, context: Context) -> tuple[Float[Array, "spans width channels"], Any]:
         out, state = context.attend(self.config, heads, self.norm, state)
@@ -104,6 +114,6 @@ class FeedForward(nnx.Module):
         self.gate_up = build.linear(build.hidden, config.width, config.width, bias=config.bias)
         self.down = build.linear(config.width, build.hidden, bias=config.bias)
 
-    def __call__(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up)
+    def __call__(self, x: Float[Array, "*rows hidden"], norm: Norm, matmul: Matmul) -> Float[Array, "*rows hidden"]:
+        """The whole residual branch, added to `x`."""
+        return self.down(self.gate_up(x, matmul, norm=norm, gated=True), matmul, residual=x)

@@ -29,7 +29,6 @@ class _Target:
 
     parameter: nnx.Param
     shapes: dict[str, tuple[int, ...]]
-    transposed: bool
 
 
 def load_decoder(files: Files, config: ModelConfig, dtype: DTypeLike) -> Decoder:
@@ -42,13 +41,13 @@ def load_decoder(files: Files, config: ModelConfig, dtype: DTypeLike) -> Decoder
         _check(files.source, {name: shape for target in targets for name, shape in target.shapes.items()}, shards)
         for target in targets:
             stacked = np.concatenate([shards[name].get_tensor(name) for name in target.shapes])
-            target.parameter.set_value(_convert(stacked, dtype, target.transposed))
+            target.parameter.set_value(_convert(stacked, dtype))
     return decoder
 
 
-@jax.jit(static_argnums=(1, 2))
-def _convert(tensor: np.ndarray, dtype: DTypeLike, transposed: bool) -> jax.Array:
-    return jnp.asarray(tensor.T if transposed else tensor, dtype)
+@jax.jit(static_argnums=1)
+def _convert(tensor: np.ndarray, dtype: DTypeLike) -> jax.Array:
+    return jnp.asarray(tensor, dtype)
 
 
 def _targets(decoder: Decoder) -> Iterator[_Target]:
@@ -60,11 +59,11 @@ def _targets(decoder: Decoder) -> Iterator[_Target]:
             if not isinstance(parameter, nnx.Param):
                 continue
             stored = [f"{name.format(*indices)}.{'bias' if kind == 'bias' else 'weight'}" for name in names[pattern]]
-            if isinstance(module, Linear):  # Checkpoints hold [outputs, inputs].
-                shapes = [(part, *parameter.shape[:-1]) for part in module.parts]
+            if isinstance(module, Linear):
+                shapes = [(part, *parameter.shape[1:]) for part in module.parts]
             else:
                 shapes = [parameter.shape]
-            yield _Target(parameter, dict(zip(stored, shapes, strict=True)), transposed=kind == "kernel")
+            yield _Target(parameter, dict(zip(stored, shapes, strict=True)))
 
 
 def _open_shards(files: Files, stack: ExitStack) -> dict[str, Any]:

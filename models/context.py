@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from models.config import AttentionConfig
 from pallas_kernels.attention import HeadNorm, Heads
+from pallas_kernels.matmul import XLA, Matmul
 
 type Queries = Float[Array, "spans width heads dim"]
 
@@ -20,6 +21,9 @@ class Context(Protocol):
 
     @property
     def positions(self) -> Int[Array, "spans width"]: ...
+
+    @property
+    def matmul(self) -> Matmul: ...
 
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
         """Applies a function that treats each row of [spans, width, ...] arrays on its own."""
@@ -35,6 +39,7 @@ class Cacheless:
     """Each span is a whole sequence. Differentiable, and it keeps no state."""
 
     positions: Int[Array, "spans width"]
+    matmul: Matmul = XLA
 
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
         return function(*arrays)

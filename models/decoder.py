@@ -1,5 +1,6 @@
 """The one decoder that every family shares."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,10 +9,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from models.blocks import Attention, Builder, FeedForward, precision
+from models.blocks import Attention, Builder, FeedForward
 from models.config import LayerConfig, ModelConfig
 from models.context import Cacheless, Context
 from pallas_kernels.attention import Heads
+from pallas_kernels.matmul import XLA, Matmul
 
 
 class Layer(nnx.Module):
@@ -27,20 +29,19 @@ class Layer(nnx.Module):
         self, x: Float[Array, "spans width hidden"], state: Any, context: Context
     ) -> tuple[Float[Array, "spans width hidden"], Any]:
         with jax.named_scope("project"):
-            projected = context.rowwise(self.project, x, context.positions)
+            projected = context.rowwise(partial(self.project, matmul=context.matmul), x, context.positions)
         with jax.named_scope("mix"):
             mixed, state = self.mixer.mix(projected, state, context)
         with jax.named_scope("finish"):
-            return context.rowwise(self.finish, x, mixed), state
+            return context.rowwise(partial(self.finish, matmul=context.matmul), x, mixed), state
 
-    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"]) -> Heads:
-        return self.mixer.project(self.mixer_norm(x), positions)
+    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], matmul: Matmul = XLA) -> Heads:
+        return self.mixer.project(x, positions, self.mixer_norm, matmul)
 
     def finish(
-        self, x: Float[Array, "*rows hidden"], mixed: Float[Array, "*rows channels"]
+        self, x: Float[Array, "*rows hidden"], mixed: Float[Array, "*rows channels"], matmul: Matmul = XLA
     ) -> Float[Array, "*rows hidden"]:
-        x = x + self.mixer.output(mixed)
-        return x + self.feed_forward(self.feed_forward_norm(x))
+        return self.feed_forward(self.mixer.output(mixed, matmul, residual=x), self.feed_forward_norm, matmul)
 
 
 class Vocabulary(nnx.Module):
@@ -54,12 +55,10 @@ class Vocabulary(nnx.Module):
     def embed(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows hidden"]:
         return self.embedding(ids)
 
-    def logits(self, x: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+    def logits(self, x: Float[Array, "*rows hidden"], matmul: Matmul = XLA) -> Float[Array, "*rows vocab"]:
         """From the last layer's output; always float32."""
         table = (self.embedding if self.head is None else self.head).embedding[...]
-        return jnp.einsum(
-            "...h,vh->...v", self.norm(x), table, precision=precision(x.dtype), preferred_element_type=jnp.float32
-        )
+        return matmul(x, table, norm=self.norm.rows, dtype=jnp.float32)
 
 
 class Decoder(nnx.Module):

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Int
 from models.config import AttentionConfig
 from models.context import Queries
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
+from pallas_kernels.matmul import Matmul
 from research.engine.batch import SPAN_ROWS
 
 
@@ -25,6 +26,7 @@ class Paged:
     batch: Batch
     width: int
     attention: Attention
+    matmul: Matmul
 
     @property
     def positions(self) -> Int[Array, "spans width"]:
@@ -57,7 +59,7 @@ class Invariant(Paged):
         def one_span(i: Int[Array, ""], carry: tuple[Queries, PagedCache]) -> tuple[Queries, PagedCache]:
             out, cache = carry
             span, heads = _slice((spans, rows), i, 1)
-            part, cache = Paged(span, SPAN_ROWS, self.attention).attend(config, heads, norm, cache)
+            part, cache = Paged(span, SPAN_ROWS, self.attention, self.matmul).attend(config, heads, norm, cache)
             return _update(out, part, i), cache
 
         empty = jnp.zeros_like(rows.vectors[:, :, : config.heads])

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from models import Decoder
 from pallas_kernels.attention import Attention, Batch, PagedCache, PageLayout
+from pallas_kernels.matmul import XLA, Matmul
 from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
 from research.engine.paged import Invariant, Paged, in_tiles
 from research.engine.sampling import sample
@@ -68,26 +69,31 @@ class Outputs(NamedTuple):
 type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]
 
 
-def make_step(attentions: Sequence[Attention], end_tokens: Iterable[int] = ()) -> Step:
+def make_step(attentions: Sequence[Attention], end_tokens: Iterable[int] = (), matmul: Matmul = XLA) -> Step:
     """A step for a model whose layers use these attention functions.
 
     On a GPU it is one program with its layers unrolled. On a CPU a launch costs nothing beside a layer's work, while
     compiling thirty copies of a layer takes long, so there each part is a program that all like layers share.
     """
-    step = functools.partial(_step, tuple(attentions), tuple(sorted(end_tokens)))
+    step = functools.partial(_step, tuple(attentions), matmul, tuple(sorted(end_tokens)))
     return step if jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
 
 
 def _step(
-    attentions: tuple[Attention, ...], end_tokens: tuple[int, ...], weights: Weights, state: State, batch: StepBatch
+    attentions: tuple[Attention, ...],
+    matmul: Matmul,
+    end_tokens: tuple[int, ...],
+    weights: Weights,
+    state: State,
+    batch: StepBatch,
 ) -> tuple[Outputs, State]:
     x, rows = _embed(end_tokens, weights.vocabulary, state.latest, batch.tokens, batch.slots, batch.spans.rows)
     batch, pools = batch._replace(spans=batch.spans._replace(rows=rows)), []
     for attention, layer, pool in zip(attentions, weights.layers, state.pools, strict=True):
-        x, pool = _layer(attention, layer, pool, x, batch.spans)
+        x, pool = _layer(attention, matmul, layer, pool, x, batch.spans)
         pools.append(pool)
     invariant = attentions[0].route == "reference"
-    tokens, latest = _choose(invariant, weights.vocabulary, state.latest, x, batch)
+    tokens, latest = _choose(invariant, matmul, weights.vocabulary, state.latest, x, batch)
     return Outputs(tokens, x), State(tuple(pools), latest)
 
 
@@ -107,17 +113,23 @@ def _embed(
     return vocabulary.module().embed(jnp.where(tokens < 0, previous[:, None], tokens)), rows
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
+@jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def _layer(
-    attention: Attention, layer: Flat, pool: PagedCache, x: Float[Array, "spans width hidden"], spans: Batch
+    attention: Attention,
+    matmul: Matmul,
+    layer: Flat,
+    pool: PagedCache,
+    x: Float[Array, "spans width hidden"],
+    spans: Batch,
 ) -> tuple[Float[Array, "spans width hidden"], PagedCache]:
     context = Invariant if attention.route == "reference" else Paged
-    return layer.module()(x, pool, context(spans, x.shape[1], attention))
+    return layer.module()(x, pool, context(spans, x.shape[1], attention, matmul))
 
 
-@jax.jit(static_argnums=0, donate_argnums=2)
+@jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def _choose(
     invariant: bool,
+    matmul: Matmul,
     vocabulary: Flat,
     latest: Int[Array, " slots"],
     x: Float[Array, "spans width hidden"],
@@ -125,7 +137,8 @@ def _choose(
 ) -> tuple[Int[Array, " spans"], Int[Array, " slots"]]:
     last = jnp.maximum(batch.spans.rows - 1, 0)
     x, positions = x[jnp.arange(len(x)), last], batch.spans.starts + last
-    to_logits, slots = vocabulary.module().logits, jnp.where(batch.spans.rows > 0, batch.slots, NO_SLOT)
+    to_logits = functools.partial(vocabulary.module().logits, matmul=matmul)
+    slots = jnp.where(batch.spans.rows > 0, batch.slots, NO_SLOT)
     if invariant:
         live = slots != NO_SLOT
         tokens = in_tiles(sample, live, (in_tiles(to_logits, live, (x,)), positions, batch.sampling), tile=1)

@@ -55,4 +55,4 @@ def test_random_weights_follow_the_seed():
     assert first.weights_origin == "random"
     np.testing.assert_array_equal(logits_of(first.decoder, ids), logits_of(again.decoder, ids))
     assert not np.allclose(logits_of(first.decoder, ids), logits_of(other.decoder, ids))
-    assert not np.allclose(*(layer.mixer.qkv.kernel[...] for layer in first.decoder.layers))
+    assert not np.allclose(*(layer.mixer.qkv.weight[...] for layer in first.decoder.layers))

@@ -1,0 +1,6 @@
+"""Products with a model's weights, which are stored as `[outputs, inputs]`."""
+
+from pallas_kernels.matmul.reference import RowNorm, precision
+from pallas_kernels.matmul.select import XLA, Matmul
+
+__all__ = ["XLA", "Matmul", "RowNorm", "precision"]
