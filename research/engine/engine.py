@@ -10,6 +10,7 @@ from models import Model, Tokenizer, load_config, load_model
 from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
+from pallas_kernels.matmul import Matmul
 from research.engine.device import claim_device, use_compilation_cache
 from research.engine.loop import Loop
 from research.engine.memory import plan_pool
@@ -30,7 +31,7 @@ class Engine:
         self.table_pages = min(self.pages, pages_for(model.config.max_positions, settings.page_size))
         self.layouts, self.attentions = settings.layouts(model.config), settings.attentions(model.config)
         self.weights = Weights.of(model.decoder)
-        self.step = make_step(self.attentions, model.end_tokens)
+        self.step = make_step(self.attentions, model.end_tokens, Matmul(self.route))
         if gpu := claim_device().gpu:
             use_compilation_cache()
         self.chunk = settings.chunk_for(gpu)

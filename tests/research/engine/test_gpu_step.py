@@ -54,7 +54,7 @@ class Untiled(Attention):
 def untiled(monkeypatch):
     """Engines made from here on take the GPU's path."""
     monkeypatch.setattr(Settings, "attentions", lambda self, config: [Untiled("hopper")] * len(config.layers))
-    monkeypatch.setattr("research.engine.engine.make_step", lambda attentions, _: gpu_step(attentions, monkeypatch))
+    monkeypatch.setattr("research.engine.engine.make_step", lambda attentions, *_: gpu_step(attentions, monkeypatch))
 
 
 @pytest.mark.parametrize("chunk", [23, 300])
