@@ -7,11 +7,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import vector
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.mosaic import butterflies
-from pallas_kernels.mosaic.inline import Ref, elements, from_registers, inline, tile
+from pallas_kernels.mosaic.inline import Ref, elements, from_elements, inline, tile
 
 LAYOUT = plgpu.Layout.WGMMA
 
@@ -48,16 +47,30 @@ def hadamard(x: Float32[Array, "64 dim"]) -> Float32[Array, "64 dim"]:
     return butterflies.rotate(x, iota(x.shape, 1), _partner)
 
 
+def diagonal_sums(x: Float32[Array, "64 n"], size: int) -> Float32[Array, "64 n"]:
+    """The trace of each square of `size` rows and columns, 8 at most, all along that square's diagonal."""
+    for stage in range(size.bit_length() - 1):
+        x += _swapped(x, 1 << stage, 1 << stage)
+    return x
+
+
 def _partner(x: Float32[Array, "64 dim"], distance: int) -> Float32[Array, "64 dim"]:
-    """Column `c ^ distance` in place of column `c`. Of every 8 columns, 4 neighbouring lanes hold 2 each."""
+    """Column `c ^ distance` in place of column `c`."""
     if distance >= 8:
         return jnp.concatenate([x[:, i ^ distance : (i ^ distance) + 8] for i in range(0, x.shape[1], 8)], axis=1)
-    result = tile(x.shape, x.dtype, LAYOUT)
+    return _swapped(x, 0, distance)
+
+
+def _swapped(x: Float32[Array, "64 n"], down: int, across: int) -> Float32[Array, "64 n"]:
+    """`x[r ^ down, c ^ across]`, both under 8. In each square of 8, lane `4 * r + c // 2` holds element `r, c`."""
+    result, lanes = tile(x.shape, x.dtype, LAYOUT), 4 * down + across // 2
 
     def emit(x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         own = elements(x)
-        other = [own[i ^ 1] if distance == 1 else mgpu.utils.shfl_bfly(own[i], distance // 2) for i in range(len(own))]
-        pair = x.registers.flat[0].type
-        return from_registers([vector.from_elements(pair, other[i : i + 2]) for i in range(0, len(own), 2)], result)
+        other = [own[i ^ (across & 1)] for i in range(len(own))]
+        return from_elements([mgpu.utils.shfl_bfly(value, lanes) for value in other] if lanes else other, result)
 
-    return inline(emit, lambda x: x[:, jnp.arange(x.shape[1]) ^ distance], [LAYOUT], result)(x)
+    def twin(x: Array) -> Array:
+        return x[jnp.arange(len(x)) ^ down][:, jnp.arange(x.shape[1]) ^ across]
+
+    return inline(emit, twin, [LAYOUT], result)(x)

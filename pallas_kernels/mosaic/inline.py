@@ -74,6 +74,15 @@ def from_registers(registers: Sequence[ir.Value], like: plgpu.ShapeDtypeStruct) 
     )
 
 
+def from_elements(values: Sequence[ir.Value], like: plgpu.ShapeDtypeStruct) -> mgpu.FragmentedArray:
+    """The inverse of `elements`."""
+    length = like.layout.to_mgpu().vector_length
+    if length > 1:
+        register = ir.VectorType.get((length,), values[0].type)
+        values = [vector.from_elements(register, values[i : i + length]) for i in range(0, len(values), length)]
+    return from_registers(values, like)
+
+
 def _reinterpret(value: ir.Value, new_type: ir.Type) -> ir.Value:
     return value if value.type == new_type else llvm.bitcast(new_type, value)
 

@@ -7,16 +7,16 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 from jaxtyping import Array, Bool, Int32, Shaped
 
-from pallas_kernels.mosaic.inline import INPUT, REF, Layout, Ref, elements, from_registers, global_address, inline, tile
+from pallas_kernels.mosaic.inline import INPUT, REF, Layout, Ref, elements, from_elements, global_address, inline, tile
 
 
 def gather(ref: Ref, index: Int32[Array, "*tile"], layout: Layout) -> Shaped[Array, "*tile"]:
-    """`ref.ravel()[index]` of a contiguous global reference, in a layout of one element per register."""
+    """`ref.ravel()[index]` of a contiguous global reference."""
     result = tile(index.shape, ref.dtype, layout)
 
     def emit(ref: ir.Value, index: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         element_type = ir.MemRefType(ref.type).element_type
-        return from_registers([llvm.load(element_type, global_address(ref, i)) for i in elements(index)], result)
+        return from_elements([llvm.load(element_type, global_address(ref, i)) for i in elements(index)], result)
 
     def twin(ref: Ref, index: Array) -> Array:  # out of bounds gives NaN or the least integer
         return ref[...].ravel().at[index].get(mode="fill", wrap_negative_indices=False)
