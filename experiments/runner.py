@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-from experiments import attention, capacity, compare, concurrency, decode, generate, mixed, perplexity, prefill
+from experiments import attention, capacity, compare, concurrency, decode, generate, mixed, perplexity, prefill, unpaged
 from experiments.config import Config
 from experiments.console import log, progress_bar
 from experiments.jobs import Job
@@ -27,6 +27,7 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "generate": generate.run,
     "attention": attention.run,
     "decode": decode.run,
+    "unpaged": unpaged.run,
     "mixed": mixed.run,
     "prefill": prefill.run,
     "concurrency": concurrency.run,

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 MAX_ROWS = 16
 TILE = 64
 """Folded weight rows per thread block: the height of one `wgmma`."""
+_BLOCK = 256
 _ENOUGH_CTAS = 120  # to draw on nearly all of an H100's 132 SMs
 _NORMED_BYTES = 40 * 1024  # of normalized rows, which stay in shared memory
 
@@ -25,7 +26,7 @@ class Shape:
     width: int
     """Outputs, after gating."""
     fold: int
-    block: int = 256
+    block: int
     """Inputs of a folded row per loop step."""
     stages: int = 2
 
@@ -35,7 +36,7 @@ class Shape:
         if dtype != jnp.bfloat16 or not 1 <= rows <= MAX_ROWS:
             return None
         shapes = [
-            cls(rows, inputs, width, fold)
+            cls(rows, inputs, width, fold, min(_BLOCK, inputs // fold))
             for fold in (1, 2, 4, 8)
             if rows * fold % 8 == 0 and rows * fold <= 64 and inputs % (64 * fold) == 0 and width * fold % TILE == 0
         ]

@@ -29,6 +29,7 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_s": ("tokens/s", "{:,.1f}".format),
     "prompt_tokens_per_s": ("prompt tokens/s", "{:,.0f}".format),
     "rate_over_equal": ("vs equal", "{:.1%}".format),
+    "time_over_unpaged": ("time vs unpaged", "{:.1%}".format),
     "tb_per_s": ("TB/s", "{:.3f}".format),
     "roofline_fraction": ("roofline", "{:.0%}".format),
     "matmul_fraction": ("matmul ceiling", "{:.0%}".format),

@@ -107,6 +107,14 @@ def test_a_sweep_over_formats_and_page_sizes_writes_one_file(decodelab):
     assert list(rows["tokens_per_s"]) == pytest.approx(list(2e3 / rows["ms_per_step"]))
 
 
+def test_unpaged_times_both_steps_and_refuses_what_it_cannot_compare(decodelab):
+    for wrong, cause in (("batch=2", "one sequence, not 2"), ("cache=rot4", "choose cache=bf16")):
+        assert cause in decodelab("experiment=unpaged", wrong).stderr
+    paged, unpaged = decodelab("experiment=unpaged", "context=100").rows.to_dict("records")
+    assert (paged["kernel"], unpaged["kernel"], paged["bytes"]) == ("xla_paged", "xla_unpaged", unpaged["bytes"])
+    assert paged["time_over_unpaged"] == pytest.approx(paged["ms_per_step"] / unpaged["ms_per_step"])
+
+
 def test_mixed_compares_filled_caches_and_mixed_limits_with_equal_ones(decodelab):
     run = decodelab("experiment=mixed", "context=256")
     rows = run.rows

@@ -1,4 +1,4 @@
-"""Time other libraries' decode attention on a Hopper GPU, and append the results to a CSV file.
+"""Time other libraries' attention on a Hopper GPU, and append the results to a CSV file.
 
 Each group runs in a process of its own. A case that fails becomes a row that says why.
 """
@@ -11,10 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from research.measure.peers.cases import FLASHINFER_GROUPS, TORCH_GROUPS
 from research.measure.peers.record import record
-
-TORCH_GROUPS = ("copy", "sdpa")
-FLASHINFER_GROUPS = ("fa2", "xqa")
 
 
 def main() -> int:

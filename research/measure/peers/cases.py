@@ -1,7 +1,10 @@
 """The workloads that every peer runs, and the form of a case and its result."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+TORCH_GROUPS = ("copy", "sdpa")
+FLASHINFER_GROUPS = ("fa2", "xqa", "fa3")
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 DECODE = {
@@ -12,6 +15,7 @@ DECODE = {
     "mixed": [1024 << i for i in range(7) for _ in range(2)],
 }
 VERIFY_ROWS, VERIFY_CONTEXT = (4, 16), 32768
+PREFILL = (8192, 32768)
 
 
 class Result(NamedTuple):
@@ -24,3 +28,5 @@ class Case(NamedTuple):
     peer: str
     name: str
     run: Callable[[], Result]
+    module: Callable[[], Any] | None = None
+    """Describes the FlashInfer module that it needs."""

@@ -1,21 +1,35 @@
-"""FlashInfer's two paged kernels, `fa2` and `xqa`, on decode and verify."""
+"""FlashInfer's two paged kernels, `fa2` and `xqa`, on decode and verify, and its FlashAttention-3 on prefill."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import flashinfer
 import torch
+from flashinfer.jit.attention import modules
+from flashinfer.jit.xqa import gen_xqa_module
 from torch import Tensor
 
-from research.measure.peers.cases import DECODE, HEAD_DIM, HEADS, KV_HEADS, VERIFY_CONTEXT, VERIFY_ROWS, Case, Result
-from research.measure.peers.timing import DEVICE, attention_reference, measure, randn
+from research.measure.peers.cases import (
+    DECODE,
+    HEAD_DIM,
+    HEADS,
+    KV_HEADS,
+    PREFILL,
+    VERIFY_CONTEXT,
+    VERIFY_ROWS,
+    Case,
+    Result,
+)
+from research.measure.peers.timing import DEVICE, attention_reference, measure, measure_prefill, randn
 
 BF16 = torch.bfloat16
 KV_TYPES = {"bf16": BF16, "fp8": torch.float8_e4m3fn}
 PAGE_SIZES = (16, 64)
 XQA_VERIFY_PAGE = 64  # XQA compiles a module for each page size and number of rows
+_PLAIN = (HEAD_DIM, HEAD_DIM, 0, False, False, False)  # head sizes; no RoPE, window, soft cap or fp16 sums
 
 type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -29,28 +43,30 @@ def paged_cases(kernel: str) -> Iterator[Case]:
             shapes += [(f"verify{rows} 1x{VERIFY_CONTEXT}", [VERIFY_CONTEXT], rows) for rows in VERIFY_ROWS]
         for name, lengths, rows in shapes:
             run = partial(_run, kernel, lengths, rows, dtype, page, layout)
-            yield Case(f"{kernel} {type_name} page{page} {layout}", name, run)
+            yield Case(
+                f"{kernel} {type_name} page{page} {layout}", name, run, partial(_module, kernel, dtype, page, rows)
+            )
 
 
-def compile_modules() -> int:
+def fa3_cases() -> Iterator[Case]:
+    attend = partial(flashinfer.single_prefill_with_kv_cache, causal=True, backend="fa3")
+    module = partial(modules.gen_single_prefill_module, "fa3", BF16, BF16, BF16, *_PLAIN)
+    for tokens in PREFILL:
+        yield Case("fa3 bf16", f"prefill {tokens}", partial(measure_prefill, attend, tokens), module)
+
+
+def compile_modules(cases: Iterable[Case]) -> int:
     """Build, all at once, the modules that FlashInfer would otherwise build one after another. Returns their count."""
-    from flashinfer.jit.attention import modules
-    from flashinfer.jit.xqa import gen_xqa_module
-
-    plain = (HEAD_DIM, HEAD_DIM, 0, False, False, False)  # head sizes; no RoPE, window, soft cap or fp16 sums
-    specs = [
-        modules._gen_batch_prefill_primary_module("fa2", BF16, kv, BF16, torch.int32, *plain)
-        for kv in KV_TYPES.values()
-    ]
-    xqa_shapes = [(page, 1) for page in PAGE_SIZES] + [(XQA_VERIFY_PAGE, rows) for rows in VERIFY_ROWS]
-    specs += [
-        gen_xqa_module(BF16, kv, page, HEAD_DIM, HEADS // KV_HEADS, False, BF16, rows)
-        for kv in KV_TYPES.values()
-        for page, rows in xqa_shapes
-    ]
-    with ThreadPoolExecutor(len(specs)) as pool:
-        list(pool.map(lambda spec: spec.is_aot or spec.build(need_lock=True), specs))
+    specs = {spec.name: spec for spec in (case.module() for case in cases if case.module)}
+    with ThreadPoolExecutor(max(len(specs), 1)) as pool:
+        list(pool.map(lambda spec: spec.is_aot or spec.build(need_lock=True), specs.values()))
     return len(specs)
+
+
+def _module(kernel: str, dtype: torch.dtype, page: int, rows: int) -> Any:
+    if kernel == "fa2":
+        return modules._gen_batch_prefill_primary_module("fa2", BF16, dtype, BF16, torch.int32, *_PLAIN)
+    return gen_xqa_module(BF16, dtype, page, HEAD_DIM, HEADS // KV_HEADS, False, BF16, rows)
 
 
 def _run(kernel: str, lengths: list[int], rows: int, dtype: torch.dtype, page: int, layout: str) -> Result:

@@ -14,7 +14,6 @@ from research.measure.peers.cases import HEAD_DIM, HEADS, KV_HEADS, Result
 
 DEVICE = "cuda"
 ROTATE_BYTES = 400e6  # eight times the H100's L2
-MIN_CALLS = 8
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Shaped[Tensor, "..."]:
@@ -37,11 +36,19 @@ def measure(
     expected: Tensor,
     nbytes: int,
     view: Callable[[Tensor], Tensor] = lambda out: out,
+    least_calls: int = 8,
 ) -> Result:
     """Compare `view(fn(*args))` with `expected`, then time `fn` over rotating copies of `args`."""
     error = ((view(fn(*args)).float().reshape(expected.shape) - expected).norm() / expected.norm()).item()
-    us = _graph_us([partial(fn, *copy) for copy in _copies(nbytes, args)])
+    us = _graph_us([partial(fn, *copy) for copy in _copies(nbytes, args)], least_calls)
     return Result(round(us, 2), round(nbytes / us / 1e6, 3), float(f"{error:.1e}"))
+
+
+def measure_prefill(attend: Callable[[Tensor, Tensor, Tensor], Tensor], tokens: int) -> Result:
+    """Causal attention over one prompt, on `[tokens, heads, dim]` arrays. Its last 128 rows are checked."""
+    q, (k, v) = randn(tokens, HEADS, HEAD_DIM), randn(2, tokens, KV_HEADS, HEAD_DIM)
+    expected = attention_reference(q[-128:], k, v)
+    return measure(attend, (q, k, v), expected, q.nbytes + 2 * k.nbytes, view=lambda out: out[-128:], least_calls=2)
 
 
 def _copies(nbytes: int, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
@@ -49,9 +56,9 @@ def _copies(nbytes: int, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
     return [tensors] + [[t.clone() for t in tensors] for _ in range(max(1, math.ceil(ROTATE_BYTES / nbytes)))]
 
 
-def _graph_us(calls: list[Callable[[], Tensor]]) -> float:
+def _graph_us(calls: list[Callable[[], Tensor]], least_calls: int) -> float:
     """Median microseconds per call, over replays of one CUDA graph that makes all calls in turn."""
-    calls = calls * math.ceil(MIN_CALLS / len(calls))
+    calls = calls * math.ceil(least_calls / len(calls))
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from research.measure.peers import unpaged
-from research.measure.peers.cases import Case
+from research.measure.peers.cases import FLASHINFER_GROUPS, Case
 from research.measure.peers.record import record
 
 MAX_ERROR = 0.06  # loose enough for kernels that round Q and P to fp8; the error itself is reported
@@ -23,14 +23,17 @@ def main(group: str, path: str, only: str) -> None:
     if group == "compile":
         from research.measure.peers.paged import compile_modules
 
-        start = time.monotonic()
-        print(f"FlashInfer: {compile_modules()} modules ready in {time.monotonic() - start:.0f} s", flush=True)
+        start, cases = time.monotonic(), [case for name in FLASHINFER_GROUPS for case in _chosen(name, only)]
+        print(f"FlashInfer: {compile_modules(cases)} modules ready in {time.monotonic() - start:.0f} s", flush=True)
         return
     with torch.no_grad():
-        for case in _cases(group):
-            if re.search(only, f"{case.peer} {case.name}"):
-                row = {"group": group, "peer": case.peer, "case": case.name, "device": torch.cuda.get_device_name()}
-                record(Path(path), row | _outcome(case))
+        for case in _chosen(group, only):
+            row = {"group": group, "peer": case.peer, "case": case.name, "device": torch.cuda.get_device_name()}
+            record(Path(path), row | _outcome(case))
+
+
+def _chosen(group: str, only: str) -> list[Case]:
+    return [case for case in _cases(group) if re.search(only, f"{case.peer} {case.name}")]
 
 
 def _cases(group: str) -> Iterator[Case]:
@@ -38,9 +41,9 @@ def _cases(group: str) -> Iterator[Case]:
         return unpaged.sdpa_cases()
     if group == "copy":
         return unpaged.copy_cases()
-    from research.measure.peers.paged import paged_cases  # the groups above run without FlashInfer
+    from research.measure.peers.paged import fa3_cases, paged_cases  # the groups above run without FlashInfer
 
-    return paged_cases(group)
+    return fa3_cases() if group == "fa3" else paged_cases(group)
 
 
 def _outcome(case: Case) -> dict[str, object]:

@@ -1,0 +1,63 @@
+"""The engine's decode step with another library's attention on a contiguous cache, as the baseline for paging."""
+
+import copy
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Float
+
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
+from pallas_kernels.errors import InputError
+from pallas_kernels.matmul import Matmul
+from research.engine import Engine
+from research.engine.batch import StepBatch
+from research.engine.step import Outputs, State, Weights, make_step
+
+
+class _Caches(NamedTuple):
+    pool: PagedCache
+    keys: Float[Array, "1 tokens kv_heads dim"]
+    values: Float[Array, "1 tokens kv_heads dim"]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unpaged(Attention):
+    """Keeps our fused append, so that the steps differ in their attention alone."""
+
+    def ingest(self, heads: Heads, norm: HeadNorm | None, cache: Any, batch: Batch) -> tuple[Array, Any]:
+        q, pool = super().ingest(heads, norm, cache.pool, batch)
+        return q, cache._replace(pool=pool)
+
+    def __call__(self, q: Array, cache: Any, batch: Batch, *, scale: float, window: int | None = None) -> Array:
+        return jax.nn.dot_product_attention(q, cache.keys, cache.values, scale=scale, implementation=library())
+
+
+def library() -> Any:
+    """Whose attention runs."""
+    return "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+
+def unpaged(engine: Engine, context: int, seed: int = 0) -> Engine:
+    """A copy to time on one sequence. Its attention reads `context` random tokens, so its answers mean nothing."""
+    if library() == "cudnn" and engine.dtype != "bfloat16":
+        raise InputError(f"cuDNN's attention takes no {engine.dtype}; choose model.dtype=bfloat16")
+    if any((layer.mixer.window or context) < context for layer in engine.model.config.layers):
+        raise InputError(f"{engine.model_name} has a sliding window, which the unpaged step lacks; lower the context")
+    attentions = [_Unpaged(attention.route, attention.tiles) for attention in engine.attentions]
+    inner = make_step(attentions, engine.model.end_tokens, Matmul(engine.route))
+    held = [
+        tuple(jax.random.normal(jax.random.key(seed), (2, 1, context, layout.kv_heads, layout.head_dim), engine.dtype))
+        for layout in engine.layouts
+    ]
+
+    def step(weights: Weights, state: State, batch: StepBatch) -> tuple[Outputs, State]:
+        caches: Any = tuple(_Caches(pool, *arrays) for pool, arrays in zip(state.pools, held, strict=True))
+        outputs, state = inner(weights, state._replace(pools=caches), batch)
+        caches = state.pools
+        held[:] = [cache[1:] for cache in caches]
+        return outputs, state._replace(pools=tuple(cache.pool for cache in caches))
+
+    baseline = copy.copy(engine)
+    baseline.step = step
+    return baseline
