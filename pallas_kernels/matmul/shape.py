@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 MAX_ROWS = 16
 TILE = 64
 """Folded weight rows per thread block: the height of one `wgmma`."""
-_BLOCK = 256
+_BLOCK = 128
 _ENOUGH_CTAS = 120  # to draw on nearly all of an H100's 132 SMs
 _NORMED_BYTES = 40 * 1024  # of normalized rows, which stay in shared memory
 
@@ -28,7 +28,7 @@ class Shape:
     fold: int
     block: int
     """Inputs of a folded row per loop step."""
-    stages: int = 2
+    stages: int = 3
 
     @classmethod
     def tuned(cls, rows: int, inputs: int, width: int, dtype: DTypeLike) -> "Shape | None":

@@ -1,7 +1,5 @@
 """float32 tiles in the layout of `wgmma`'s results."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -9,7 +7,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
-from pallas_kernels.mosaic import butterflies
+from pallas_kernels.formats import Hadamard
 from pallas_kernels.mosaic.inline import Ref, elements, from_elements, inline, tile
 
 LAYOUT = plgpu.Layout.WGMMA
@@ -27,24 +25,25 @@ def spread(along: Float32[Array, " length"], axis: int, shape: tuple[int, ...]) 
     return plgpu.layout_cast(lax.broadcast_in_dim(along, shape, [axis]), LAYOUT)
 
 
-def multiply_add(
-    acc: Float32[Array, "m n"],
-    left: Float[Array, "m k"] | Ref,
-    right: Ref,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> Float32[Array, "m n"]:
+def multiply_add(acc: Float32[Array, "m n"], left: Float[Array, "m k"] | Ref, right: Ref) -> Float32[Array, "m n"]:
     """`acc + left @ right`"""
 
     def multiply(acc: Ref) -> None:
         plgpu.wgmma(acc, left, right)
-        meanwhile()
 
     accumulator: Ref = plgpu.ACC.init(acc)
     return pl.run_state(multiply)(accumulator)
 
 
 def hadamard(x: Float32[Array, "64 dim"]) -> Float32[Array, "64 dim"]:
-    return butterflies.rotate(x, iota(x.shape, 1), _partner)
+    """`Hadamard().apply(x)`. Runs of 8 columns combine within a thread, and only their insides need other lanes."""
+    block, runs = Hadamard.block(x.shape[1]), [x[:, i : i + 8] for i in range(0, x.shape[1], 8)]
+    for distance in (1, 2, 4):
+        sign = jnp.where(iota((64, 8), 1) & distance == 0, 1.0, -1.0)
+        runs = [_swapped(run, 0, distance) + run * sign for run in runs]
+    for apart in (1 << stage for stage in range(block.bit_length() - 4)):
+        runs = [runs[i ^ apart] - run if i & apart else runs[i ^ apart] + run for i, run in enumerate(runs)]
+    return jnp.concatenate(runs, axis=1) * block**-0.5
 
 
 def diagonal_sums(x: Float32[Array, "64 n"], size: int) -> Float32[Array, "64 n"]:
@@ -52,13 +51,6 @@ def diagonal_sums(x: Float32[Array, "64 n"], size: int) -> Float32[Array, "64 n"
     for stage in range(size.bit_length() - 1):
         x += _swapped(x, 1 << stage, 1 << stage)
     return x
-
-
-def _partner(x: Float32[Array, "64 dim"], distance: int) -> Float32[Array, "64 dim"]:
-    """Column `c ^ distance` in place of column `c`."""
-    if distance >= 8:
-        return jnp.concatenate([x[:, i ^ distance : (i ^ distance) + 8] for i in range(0, x.shape[1], 8)], axis=1)
-    return _swapped(x, 0, distance)
 
 
 def _swapped(x: Float32[Array, "64 n"], down: int, across: int) -> Float32[Array, "64 n"]:

@@ -8,7 +8,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
-from jaxtyping import Array, Bool, Float32
+from jaxtyping import Array, Bool, Float32, Int32
 
 from pallas_kernels.mosaic.inline import REF, SCALAR, Layout, Ref, elements, inline, interpreting, tile
 
@@ -50,13 +50,23 @@ def reduce_columns(
     return inline(emit, twin, [layout, REF], tile(x.shape[1:], x.dtype, layout.reduce(0)))(x, scratch)
 
 
-def trade_places() -> None:
-    """A meeting of a thread block's first two warpgroups. It only schedules them: no data depends on it."""
+def await_turn(warpgroup: Int32[Array, ""]) -> None:
+    """Waits until the other of the first two warpgroups passes the turn. Turns only schedule: no data depends on them.
 
-    def emit() -> None:
-        mgpu.utils.inline_ptx("bar.sync 15, 256;", convergent=True)
+    The compiler moves arithmetic across this, so call it right after a wait or a branch.
+    """
+    _turn("bar.sync", warpgroup)
 
-    inline(emit, lambda: None, [])()
+
+def pass_turn(warpgroup: Int32[Array, ""]) -> None:
+    _turn("bar.arrive", 1 - warpgroup)
+
+
+def _turn(instruction: str, warpgroup: Int32[Array, ""]) -> None:
+    def emit(barrier: mgpu.FragmentedArray) -> None:
+        mgpu.utils.inline_ptx(f"{instruction} $0, 256;", *elements(barrier), convergent=True)
+
+    inline(emit, lambda _: None, [SCALAR])(14 + warpgroup)
 
 
 def follow_previous_launch() -> None:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 from jaxtyping import Array, Int32
 
-from pallas_kernels.mosaic import memory, pairs
+from pallas_kernels.mosaic import pairs, unswizzled
 from pallas_kernels.mosaic.inline import (
     INPUT,
     Ref,
@@ -78,18 +77,19 @@ def load_halves(pool: Ref, record: PerToken, word: PerToken, offsets: Sequence[i
 
 
 def store_strips(operand: Ref, strips: Sequence[Pairs]) -> None:
-    """Fills a `[128 tokens, channels]` operand; strip `i` is channels `8 i` to `8 i + 7`."""
+    """Fills one of `unswizzled.blocks`; strip `i` is channels `8 i` to `8 i + 7`."""
 
     def emit(operand: ir.Value, *strips: mgpu.FragmentedArray) -> None:
         for index, strip in enumerate(strips):
-            target = _swizzled(operand, 8 * len(strips), index)
+            target = _target(operand, len(strips), index)
             mgpu.utils.inline_ptx("st.shared.v4.b32 [$0], {$1,$2,$3,$4};", target, *elements(strip))
 
     def twin(operand: Ref, *strips: Pairs) -> None:
         by_token = jnp.concatenate([x.reshape(4, 8, 4, 4).swapaxes(2, 3).reshape(COUNT, 4) for x in strips], axis=1)
-        operand[...] = lax.bitcast_convert_type(by_token, operand.dtype).reshape(operand.shape)
+        words = lax.bitcast_convert_type(by_token, operand.dtype).reshape(-1, 16, len(strips), 8)
+        operand[...] = words.swapaxes(1, 2).reshape(operand.shape)
 
-    inline(emit, twin, [_operand_type(operand), *[pairs.LAYOUT] * len(strips)])(operand, *strips)
+    inline(emit, twin, [unswizzled.block_type(operand), *[pairs.LAYOUT] * len(strips)])(operand, *strips)
 
 
 def copy_strips(operand: Ref, pool: Ref, record: PerToken, word: PerToken, offsets: Sequence[int]) -> None:
@@ -99,17 +99,13 @@ def copy_strips(operand: Ref, pool: Ref, record: PerToken, word: PerToken, offse
         start = _address(pool, record, word)
         for index, offset in enumerate(offsets):
             ptx = f"cp.async.cg.shared.global [$0], [$1+{2 * offset}], 16;"
-            mgpu.utils.inline_ptx(ptx, _swizzled(operand, 8 * len(offsets), index), start)
+            mgpu.utils.inline_ptx(ptx, _target(operand, len(offsets), index), start)
         mgpu.utils.inline_ptx("cp.async.wait_all;")
 
     def twin(operand: Ref, *source: Ref) -> None:
         store_strips(operand, load_strips(source[0], source[1], source[2], offsets))
 
-    inline(emit, twin, [_operand_type(operand), INPUT, pairs.LAYOUT, pairs.LAYOUT])(operand, pool, record, word)
-
-
-def _operand_type(operand: Ref) -> plgpu.RefType:
-    return plgpu.RefType(memory.operand_transforms(operand.shape[1]))
+    inline(emit, twin, [unswizzled.block_type(operand), INPUT, pairs.LAYOUT, pairs.LAYOUT])(operand, pool, record, word)
 
 
 def _address(pool: ir.Value, record: mgpu.FragmentedArray, word: mgpu.FragmentedArray) -> ir.Value:
@@ -118,11 +114,8 @@ def _address(pool: ir.Value, record: mgpu.FragmentedArray, word: mgpu.Fragmented
     return global_address(pool, arith.addi(arith.muli(number, mgpu.c(ir.MemRefType(pool.type).shape[-1], i64)), within))
 
 
-def _swizzled(operand: ir.Value, channels: int, strip: int) -> ir.Value:
-    """Tiles are 8 tokens by `swizzle` bytes, and address bits 7 and up permute a row's 16-byte chunks."""
-    swizzle = memory.operand_transforms(channels)[1].swizzle
-    column_tile, chunk = divmod(strip, swizzle // 16)
-    row = arith.muli(thread_field(0, 3), i32(swizzle))
-    within = arith.addi(row, arith.shli(arith.xori(i32(chunk), arith.shrui(row, i32(7))), i32(4)))
-    tile_start = arith.addi(arith.muli(thread_field(3, 4), i32(16 * channels)), shared_address(operand))
-    return arith.addi(arith.addi(tile_start, within), i32(8 * swizzle * column_tile))
+def _target(operand: ir.Value, strips: int, strip: int) -> ir.Value:
+    """Where a thread's strip goes. Tiles of 8 tokens by one strip take 128 bytes."""
+    tile_number = arith.addi(arith.muli(thread_field(3, 4), i32(strips)), i32(strip))
+    offset = arith.addi(arith.muli(tile_number, i32(128)), arith.muli(thread_field(0, 3), i32(16)))
+    return arith.addi(shared_address(operand), offset)
