@@ -15,6 +15,7 @@ from pallas_kernels.attention import Attention, Batch, PagedCache, PageLayout
 from pallas_kernels.matmul import XLA, Matmul
 from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
 from research.engine.paged import Invariant, Paged, in_tiles
+from research.engine.program import Program
 from research.engine.sampling import sample
 
 
@@ -62,7 +63,7 @@ class State(NamedTuple):
 class Outputs(NamedTuple):
     tokens: Int[Array, " spans"]
     """The token that follows each span that has a slot."""
-    hidden: Float[Array, "spans width hidden"]
+    hidden: Float[Array, "spans width hidden"] | None
     """The last layer's output."""
 
 
@@ -76,7 +77,7 @@ def make_step(attentions: Sequence[Attention], end_tokens: Iterable[int] = (), m
     compiling thirty copies of a layer takes long, so there each part is a program that all like layers share.
     """
     step = functools.partial(_step, tuple(attentions), matmul, tuple(sorted(end_tokens)))
-    return step if jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
+    return step if jax.default_backend() == "cpu" else Program(step)
 
 
 def _step(
@@ -94,7 +95,7 @@ def _step(
         pools.append(pool)
     invariant = attentions[0].route == "reference"
     tokens, latest = _choose(invariant, matmul, weights.vocabulary, state.latest, x, batch)
-    return Outputs(tokens, x), State(tuple(pools), latest)
+    return Outputs(tokens, x if invariant or x.shape[1] > 1 else None), State(tuple(pools), latest)
 
 
 @jax.jit(static_argnums=0)

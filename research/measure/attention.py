@@ -15,6 +15,7 @@ from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
+from pallas_kernels.routes import STREAM_LAUNCHES
 from research.measure import roofline, timing
 from research.measure.capture import Capture
 
@@ -58,6 +59,8 @@ class Workload:
 class AttentionTiming:
     route: str
     kernel: str
+    launch: str
+    """`default` or `stream`, whichever was faster."""
     us_per_call: float
     us_spread: float
     compile_s: float
@@ -97,7 +100,8 @@ def time_attention(
     """Device time per call, rotations and merge included, on random normal data in shuffled pages.
 
     One compiled chain feeds each call's output to the next as its query, so that no two overlap, and takes its pools in
-    turn. As in a model's step, the chain plans its work once.
+    turn. As in a model's step, the chain plans its work once. Decode and verify are timed both in XLA's CUDA graph,
+    which spares the host, and as stream launches, in which each kernel's start overlaps the end of the one before.
     """
     layout = PageLayout(get_format(format), workload.kv_heads, workload.head_dim, page_size)
     attend = select_attention(route, layout, workload.heads, tiles)
@@ -106,11 +110,12 @@ def time_attention(
     on_gpu = jax.default_backend() == "gpu"
     copies = pools_for_cold_cache(moved + problem.q.nbytes) if on_gpu else 1
     caches = [problem.cache] + [jax.tree.map(jnp.copy, problem.cache) for _ in range(copies - 1)]
-    calls, laps = copies, 1
+    calls, laps, launches = copies, 1, {"default": {}}
     if attend.route != "reference" and workload.rows <= VERIFY_WIDTH:
         # Short calls are repeated on the device, or the host's dispatch would be what is timed.
         calls = -(-_CALLS // copies) * copies
         laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS)
+        launches["stream"] = STREAM_LAUNCHES
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
         def call(q: Array, number: int) -> Array:
@@ -120,15 +125,19 @@ def time_attention(
         return first, lax.fori_loop(0, laps, lambda _, q: functools.reduce(call, range(calls), q), first)
 
     start = time.perf_counter()
-    compiled = jax.jit(chain).lower(problem.q, caches, problem.batch).compile()
+    lowered = jax.jit(chain).lower(problem.q, caches, problem.batch)
+    runs = {
+        launch: functools.partial(lowered.compile(options), problem.q, caches, problem.batch)
+        for launch, options in launches.items()
+    }
     compile_s = time.perf_counter() - start
-    error = _sampled_error(problem, compiled(problem.q, caches, problem.batch)[0])
-    seconds, spread = (
-        x / (1 + laps * calls) for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch))
-    )
+    timings = {launch: timing.seconds_per_run(run) for launch, run in runs.items()}
+    launch = min(timings, key=timings.__getitem__)
+    seconds, spread = (x / (1 + laps * calls) for x in timings[launch])
     return AttentionTiming(
         route=attend.route,
         kernel=attend.name_for(layout, workload.rows),
+        launch=launch,
         us_per_call=1e6 * seconds,
         us_spread=1e6 * spread,
         compile_s=compile_s,
@@ -136,7 +145,7 @@ def time_attention(
         flops=workload.flops,
         tb_per_s=moved / seconds / 1e12,
         roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=workload.flops),
-        relative_error=error,
+        relative_error=_sampled_error(problem, runs[launch]()[0]),
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-_SAMPLES = 7
-_SAMPLE_SECONDS = 0.03
+_SAMPLES = 5
+_SAMPLE_SECONDS = 0.02
 
 
 class Timing(NamedTuple):
