@@ -5,8 +5,6 @@ import jax
 from pallas_kernels.errors import InputError
 
 ROUTES = ("auto", "reference", "hopper")
-STREAM_LAUNCHES = {"xla_gpu_enable_command_buffer": ""}
-"""Compiler options that launch kernels one by one. In XLA's CUDA graphs, none can start before the last has ended."""
 
 
 def on_hopper() -> bool:

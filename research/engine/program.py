@@ -1,4 +1,4 @@
-"""A step as one compiled program, dispatched at the least cost to the host."""
+"""A step as one compiled program, which XLA launches as a CUDA graph."""
 
 import functools
 import itertools
@@ -11,17 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
-from pallas_kernels.routes import STREAM_LAUNCHES
-
-OPTIONS = STREAM_LAUNCHES
-
 
 class Program:
     """`step(weights, state, batch)`, with the state donated and the batch's arrays sent in one transfer."""
 
     def __init__(self, step: Callable[[Any, Any, Any], Any]) -> None:
         unpacking = functools.partial(_unpack_and_step, step)
-        self._compiled = jax.jit(unpacking, static_argnums=2, donate_argnums=1, compiler_options=OPTIONS)
+        self._compiled = jax.jit(unpacking, static_argnums=2, donate_argnums=1)
 
     def __call__(self, weights: Any, state: Any, batch: Any) -> Any:
         return self._compiled(weights, state, *_packed(batch))

@@ -64,7 +64,7 @@ class Outputs(NamedTuple):
     tokens: Int[Array, " spans"]
     """The token that follows each span that has a slot."""
     hidden: Float[Array, "spans width hidden"] | None
-    """The last layer's output."""
+    """The last layer's output. A GPU's decode step has none: XLA would use each new buffer as scratch for its graph."""
 
 
 type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]

@@ -15,12 +15,12 @@ from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
-from pallas_kernels.routes import STREAM_LAUNCHES
 from research.measure import roofline, timing
 from research.measure.capture import Capture
 
 COLD_BYTES = 400e6
 """Bytes read between two uses of a pool on a GPU: eight times an H100's L2."""
+_NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
 _CALLS = 32
 _MOST_POOLS, _MOST_LAPS = 256, 16
 _BYTES_PER_DISPATCH = 25e9
@@ -115,7 +115,7 @@ def time_attention(
         # Short calls are repeated on the device, or the host's dispatch would be what is timed.
         calls = -(-_CALLS // copies) * copies
         laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS)
-        launches["stream"] = STREAM_LAUNCHES
+        launches["stream"] = _NO_GRAPH
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
         def call(q: Array, number: int) -> Array:

@@ -23,7 +23,6 @@ from pallas_kernels.mosaic.accumulators import LAYOUT, iota, spread, zeros
 from pallas_kernels.mosaic.inline import Ref
 
 WIDTH = 128
-OVERLAP = True
 _REGISTERS = {"feed": 104, "multiply": 200}
 
 
@@ -126,8 +125,6 @@ def _multiply_blocks(
     def block(step: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         out, weights, peak, total = carry
         keys.wait(step)
-        if not OVERLAP:
-            values.wait(step - 1)
         sync.await_turn(warpgroup)
         scores = unswizzled.start_scores(queries, keys.slot(step))
         out = unswizzled.start_sum(out, weights, values.slot(step - 1))
@@ -135,8 +132,7 @@ def _multiply_blocks(
         scores = unswizzled.finish(scores, later=1)
         keys.release(step, span)
         weights, decay, peak, total = softmax(step, scores, peak, total)
-        if OVERLAP:
-            values.wait(step)  # Here, it keeps the compiler from waiting for the sum before the softmax.
+        values.wait(step)  # Here, it keeps the compiler from waiting for the sum before the softmax.
         out = unswizzled.finish(out)
         values.release(step - 1, span)
         return out * spread(decay, 0, out.shape), weights.astype(dtype), peak, total
@@ -147,13 +143,10 @@ def _multiply_blocks(
     scores = unswizzled.finish(unswizzled.start_scores(queries, keys.slot(first)))
     keys.release(first, span)
     weights, _, peak, total = softmax(first, scores, peak, zeros(64, 8))
-    if OVERLAP:
-        values.wait(first)
+    values.wait(first)
     out, weights, _, total = lax.fori_loop(
         1, span.blocks, block, (zeros(64, layout.head_dim), weights.astype(dtype), peak, total)
     )
     pl.when(warpgroup == 0)(lambda: sync.await_turn(warpgroup))  # the last one passed
-    if not OVERLAP:
-        values.wait(span.blocks - 1)
     out = unswizzled.finish(unswizzled.start_sum(out, weights, values.slot(span.blocks - 1)))
     return out * spread(1 / (total.sum(axis=1) * safe_gain(layout.format.value)), 0, out.shape)
