@@ -1,6 +1,7 @@
 """A model's shape, in terms that belong to no family. All values are frozen and hashable."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from models.rope import Rope
 
@@ -16,11 +17,62 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    rotary_dim: int | None = None
+    """How many of a head's first channels RoPE turns. None is all of them."""
+    output_gate: bool = False
+    """Whether the sigmoid of one more projection multiplies the heads' outputs."""
+    score_scale: float | None = None
+    """Replaces the usual `head_dim ** -0.5`."""
 
     @property
     def scale(self) -> float:
         """The factor on the scores before the softmax."""
-        return self.head_dim**-0.5
+        return self.score_scale or self.head_dim**-0.5
+
+
+@dataclass(frozen=True)
+class GdnConfig:
+    """Gated DeltaNet. It has no pages: a sequence keeps a `key_dim` by `value_dim` matrix for each value head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int = 4
+    """Of the causal convolution over queries, keys and values."""
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values side by side."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class MlaConfig:
+    """Multi-head latent attention. A token caches one latent, which is every head's key and begins with its value."""
+
+    heads: int
+    query_rank: int
+    kv_rank: int
+    plain_dim: int
+    """The channels of a head's query and key that RoPE leaves alone, before they are absorbed."""
+    rotary_dim: int
+    value_dim: int
+    rope: Rope
+    adjacent_pairs: bool = True
+    """Whether the checkpoint's RoPE pairs channel 2i with 2i + 1. Loading reorders them as `Rope` pairs them."""
+    bias: bool = False
+    norm_eps: float = 1e-6
+    """Of the norms on the two low-rank projections."""
+
+    @property
+    def latent_dim(self) -> int:
+        return self.kv_rank + self.rotary_dim
+
+    @property
+    def scale(self) -> float:
+        """The factor on the scores before the softmax. It follows the head's width, not the latent's."""
+        return (self.plain_dim + self.rotary_dim) ** -0.5
 
 
 @dataclass(frozen=True)
@@ -30,9 +82,32 @@ class FeedForwardConfig:
 
 
 @dataclass(frozen=True)
+class MoeConfig:
+    """A mixture of SwiGLU experts. Each token goes to its `top` experts, and none is dropped."""
+
+    experts: int
+    top: int
+    width: int
+    """Of one expert."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    selection_bias: bool = False
+    """Whether a bias for each expert is added to the scores that choose, though not to those that weigh."""
+    normalize: bool = True
+    """Whether the chosen experts' weights are scaled to sum to one."""
+    routed_scale: float = 1.0
+    shared_width: int = 0
+    """Of the expert that every token goes through, if there is one."""
+    shared_gate: bool = False
+    """Whether the sigmoid of one more router output multiplies the shared expert."""
+
+
+type MixerConfig = AttentionConfig | GdnConfig | MlaConfig
+
+
+@dataclass(frozen=True)
 class LayerConfig:
-    mixer: AttentionConfig
-    feed_forward: FeedForwardConfig
+    mixer: MixerConfig
+    feed_forward: FeedForwardConfig | MoeConfig
 
 
 @dataclass(frozen=True)
@@ -45,3 +120,9 @@ class ModelConfig:
     tied: bool
     """Whether the output head is the embedding."""
     max_positions: int
+    centered_norms: bool = False
+    """Whether the checkpoint's norms scale by 1 + w. The decoder holds that sum, in float32 so as not to round it."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """The factor on each branch before it joins the residual stream."""
+    logit_scale: float = 1.0
