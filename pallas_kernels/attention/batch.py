@@ -34,4 +34,5 @@ def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: 
         ahead = width * jnp.arange(pieces)
         starts, rows = batch.starts[:, None] + ahead, jnp.clip(batch.rows[:, None] - ahead, 0, width)
         batch = Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel())
-    return attend(q, batch).reshape(spans, pieces * width, *rest)[:, :given]
+    out = attend(q, batch)
+    return out.reshape(spans, pieces * width, *out.shape[2:])[:, :given]

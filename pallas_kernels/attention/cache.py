@@ -9,6 +9,8 @@ A page holds, for each KV head, records of 16 tokens. A record is one run of 16-
 
 So one linear copy fetches all that a kernel needs of a page, however small the page, and every 8 x 8 tile of codes
 is 128 contiguous bytes, which shared memory serves without a bank conflict or a swizzle.
+
+A latent layout has the same records. Its value side is the latent, and its key side only the rest of the key.
 """
 
 import dataclasses
@@ -58,10 +60,19 @@ class Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PageLayout:
+    """The pages of one layer.
+
+    With `latent`, the cache is that of absorbed multi-head latent attention (MLA). There is one KV head. A key is
+    `[latent | rotary]`, `head_dim` channels in all, and its value is its own first `latent` channels. They are stored
+    once, by the format's value codec, and the rotary channels by its key codec, each part with its own transform.
+    GLM-4.7-Flash has `PageLayout(format, 1, 576, page_size, latent=512)`.
+    """
+
     format: CacheFormat
     kv_heads: int
     head_dim: int
     page_size: int
+    latent: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.page_size, int) or self.page_size < RECORD or self.page_size % RECORD:
@@ -70,21 +81,41 @@ class PageLayout:
             )
         if self.kv_heads < 1 or self.head_dim < 1:
             raise InputError(f"KV heads and head dim must be at least 1, not {self.kv_heads} and {self.head_dim}")
+        if self.latent is not None and self.latent not in range(1, self.head_dim):
+            raise InputError(f"a key of {self.head_dim} has no latent of {self.latent}; give 1 to {self.head_dim - 1}")
+        if self.latent and self.kv_heads != 1:
+            raise InputError(f"a latent cache has 1 KV head, not {self.kv_heads}")
+
+    @property
+    def value_dim(self) -> int:
+        """Channels of a value, and so of attention's result."""
+        return self.latent or self.head_dim
 
     @property
     def record_words(self) -> int:
-        return RECORD * self.format.bytes_per_token(self.head_dim) // 2
+        return RECORD * sum(side.codec.word_count(side.dim) + side.codec.scale_count(side.dim) for side in self.sides)
+
+    @property
+    def token_bytes(self) -> int:
+        """Codes, padding and scales of one token in all of this layer's KV heads."""
+        return self.kv_heads * 2 * self.record_words // RECORD
 
     @property
     def page_bytes(self) -> int:
-        return self.page_size * self.kv_heads * self.format.bytes_per_token(self.head_dim)
+        return self.page_size * self.token_bytes
 
     @property
     def sides(self) -> tuple[Side, Side]:
-        key, value, dim = self.format.key, self.format.value, self.head_dim
-        values_at = RECORD * key.word_count(dim)
-        scales_at = values_at + RECORD * value.word_count(dim)
-        return Side(key, dim, 0, scales_at), Side(value, dim, values_at, scales_at + RECORD * key.scale_count(dim))
+        key, value, key_dim = self.format.key, self.format.value, self.head_dim - (self.latent or 0)
+        values_at = RECORD * key.word_count(key_dim)
+        scales_at = values_at + RECORD * value.word_count(self.value_dim)
+        value_scales_at = scales_at + RECORD * key.scale_count(key_dim)
+        return Side(key, key_dim, 0, scales_at), Side(value, self.value_dim, values_at, value_scales_at)
+
+    def key_parts[T: (Array, np.ndarray)](self, x: T) -> list[tuple[Side, T]]:
+        """The channels of keys or queries, in order, by the side that stores them."""
+        key, value = self.sides
+        return [(value, x[..., : self.latent]), (key, x[..., self.latent :])] if self.latent else [(key, x)]
 
     def pool_shape(self, pages: int) -> tuple[int, int, int, int]:
         return pages, self.kv_heads, self.page_size // RECORD, self.record_words
@@ -92,8 +123,12 @@ class PageLayout:
     def offsets(self) -> Int32[np.ndarray, "16 words"]:
         return np.concatenate([side.offsets() for side in self.sides], axis=1)
 
-    def encode(self, keys: Float[Array, "... dim"], values: Float[Array, "... dim"]) -> UInt16[Array, "... words"]:
+    def encode(
+        self, keys: Float[Array, "... dim"], values: Float[Array, "... dim"] | None
+    ) -> UInt16[Array, "... words"]:
         """Each token's words, in the order of `offsets`."""
+        if values is None:
+            values, keys = keys[..., : self.latent], keys[..., self.latent :]
         return jnp.concatenate([side.encode(x) for side, x in zip(self.sides, (keys, values), strict=True)], -1)
 
 
@@ -124,7 +159,7 @@ class PagedCache:
         page, record = jnp.divmod(records, self.layout.page_size // RECORD)
         words = self.words[table[page], :, record].swapaxes(0, 1)
         keys, values = (side.decode(words).reshape(len(words), -1, side.dim) for side in self.layout.sides)
-        return keys, values
+        return jnp.concatenate([values, keys], -1) if self.layout.latent else keys, values
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -137,7 +172,7 @@ def _random_words(layout: PageLayout, pages: int, key: PRNGKeyArray) -> UInt16[A
     def page(key: PRNGKeyArray) -> UInt16[Array, "heads records words"]:
         _, *lead, _ = layout.pool_shape(1)
         keys, values = jax.random.normal(key, (2, *lead, RECORD, layout.head_dim))
-        return layout.encode(keys, values).reshape(*lead, -1)[..., order]
+        return layout.encode(keys, None if layout.latent else values).reshape(*lead, -1)[..., order]
 
     # In equal batches, to bound the float32 temporaries.
     batches = -(-pages * layout.page_size // 16384)
@@ -149,13 +184,21 @@ def _random_words(layout: PageLayout, pages: int, key: PRNGKeyArray) -> UInt16[A
 def append(
     cache: PagedCache,
     keys: Float[Array, "spans width kv_heads dim"],
-    values: Float[Array, "spans width kv_heads dim"],
+    values: Float[Array, "spans width kv_heads dim"] | None,
     batch: Batch,
 ) -> PagedCache:
-    """Transforms, quantizes and stores the live rows. Under a `jit` that donates the cache, this is in place."""
+    """Transforms, quantizes and stores the live rows. Under a `jit` that donates the cache, this is in place.
+
+    Keys come already turned by RoPE. A latent cache takes whole keys, `[latent | rotary]`, and None for the values.
+    """
     layout = cache.layout
     wanted = (len(batch.rows), keys.shape[1], layout.kv_heads, layout.head_dim)
-    if keys.shape != wanted or values.shape != wanted:
+    if layout.latent:
+        if keys.shape != wanted or values is not None:
+            raise InputError(f"a latent cache takes keys of shape {wanted}, given {keys.shape}, and None for values")
+    elif values is None:
+        raise InputError("only a latent cache takes its values from its keys; give values")
+    elif keys.shape != wanted or values.shape != wanted:
         raise InputError(f"keys {keys.shape} and values {values.shape} must both have the shape {wanted}")
     page, record, token = cache.slots(batch, keys.shape[1])
     offsets = jnp.asarray(layout.offsets())[token][:, :, None]

@@ -19,11 +19,11 @@ _WILD_PAGES = (-1, 2**30)
 def exact_attention(
     q: Float[np.ndarray, "rows heads dim"],
     keys: Float[np.ndarray, "kv_heads tokens dim"],
-    values: Float[np.ndarray, "kv_heads tokens dim"],
+    values: Float[np.ndarray, "kv_heads tokens value_dim"],
     *,
     scale: float,
     window: int | None = None,
-) -> Float64[np.ndarray, "rows heads dim"]:
+) -> Float64[np.ndarray, "rows heads value_dim"]:
     """Causal attention of a sequence's last rows, in float64."""
     (rows, heads, dim), (kv_heads, tokens, _) = q.shape, keys.shape
     q = q.astype(np.float64).reshape(rows, kv_heads, -1, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
@@ -32,7 +32,7 @@ def exact_attention(
     scores = np.where((behind >= 0) & (behind < (window or tokens)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     out = weights @ values.astype(np.float64) / weights.sum(-1, keepdims=True)
-    return out.reshape(kv_heads, rows, -1, dim).swapaxes(0, 1).reshape(rows, heads, dim)
+    return out.reshape(kv_heads, rows, heads // kv_heads, -1).swapaxes(0, 1).reshape(rows, heads, -1)
 
 
 def relative_error(out: Float[np.ndarray, "..."], wanted: Float[np.ndarray, "..."]) -> float:
@@ -65,7 +65,7 @@ class Problem:
         layout: PageLayout,
         q: Float[Array, "spans width heads dim"],
         keys: Float[Array, "spans tokens kv_heads dim"],
-        values: Float[Array, "spans tokens kv_heads dim"],
+        values: Float[Array, "spans tokens kv_heads dim"] | None,
         lengths: tuple[int, ...],
         *,
         scale: float,
@@ -81,25 +81,26 @@ class Problem:
         cache = _append_in_place(cache, keys, values, Batch(*map(jnp.asarray, (tables, 0 * ends, ends))))
         return cls(q, cache, Batch(*map(jnp.asarray, (tables, ends - rows, rows))), scale, window)
 
-    def run(self, attention: Attention) -> Float[Array, "spans width heads dim"]:
+    def run(self, attention: Attention) -> Float[Array, "spans width heads value_dim"]:
         return attention(self.q, self.cache, self.batch, scale=self.scale, window=self.window)
 
-    def expected(self, span: int) -> Float64[np.ndarray, "width heads dim"]:
+    def expected(self, span: int) -> Float64[np.ndarray, "width heads value_dim"]:
         """Exact attention over what the pages hold, so that a format's own loss is left out."""
         start, rows = int(np.asarray(self.batch.starts)[span]), int(np.asarray(self.batch.rows)[span])
-        out = np.zeros(self.q.shape[1:])
+        out = np.zeros((*self.q.shape[1:3], self.cache.layout.value_dim))
         if rows:
-            table, format = np.asarray(self.batch.tables)[span], self.cache.layout.format
+            table, layout = np.asarray(self.batch.tables)[span], self.cache.layout
             # A power of two of records, so that few shapes are compiled.
             records = np.arange(max(64, 1 << ((start + rows - 1) // RECORD).bit_length()))
             keys, values = _read(self.cache, table, np.minimum(records, (start + rows - 1) // RECORD))
             keys, values = (np.asarray(x)[:, : start + rows] for x in (keys, values))
-            q = np.asarray(self.q)[span, :rows].astype(np.float64) @ _inverse(format.key, out.shape[-1]).T
+            parts = layout.key_parts(np.asarray(self.q)[span, :rows].astype(np.float64))
+            q = np.concatenate([x @ _inverse(side.codec, side.dim).T for side, x in parts], -1)
             mixed = exact_attention(q, keys, values, scale=self.scale, window=self.window)
-            out[:rows] = mixed @ _inverse(format.value, out.shape[-1])
+            out[:rows] = mixed @ _inverse(layout.format.value, out.shape[-1])
         return out
 
-    def error(self, out: Float[Array, "spans width heads dim"]) -> float:
+    def error(self, out: Float[Array, "spans width heads value_dim"]) -> float:
         """The relative error of the worst span."""
         return max(relative_error(rows, self.expected(span)) for span, rows in enumerate(np.asarray(out)))
 

@@ -21,7 +21,7 @@ _MASKED = -1e30  # finite, so that a row that sees nothing yet gives no NaN
 @functools.partial(jax.jit, static_argnames=("scale", "window"))
 def attend(
     q: Float[Array, "spans width heads dim"], cache: PagedCache, batch: Batch, *, scale: float, window: int | None
-) -> Float[Array, "spans width heads dim"]:
+) -> Float[Array, "spans width heads value_dim"]:
     def spans(q: Array, batch: Batch) -> Array:
         return lax.map(lambda span: _attend_span(cache, *span, scale=scale, window=window), (q, *batch))
 
@@ -37,10 +37,10 @@ def _attend_span(
     *,
     scale: float,
     window: int | None,
-) -> Float32[Array, "16 heads dim"]:
-    format, kv_heads, shape = cache.layout.format, cache.layout.kv_heads, q.shape
-    if format.key.transform:
-        q = format.key.transform.match(q)
+) -> Float32[Array, "16 heads value_dim"]:
+    format, kv_heads, dim, shape = cache.layout.format, cache.layout.kv_heads, cache.layout.value_dim, q.shape
+    parts = [side.codec.transform.match(x) if side.codec.transform else x for side, x in cache.layout.key_parts(q)]
+    q = jnp.concatenate(parts, -1)
     q = q.reshape(VERIFY_WIDTH, kv_heads, -1, shape[-1]).swapaxes(0, 1).reshape(kv_heads, -1, shape[-1])
     row = jnp.repeat(jnp.arange(VERIFY_WIDTH), shape[1] // kv_heads)[:, None]
     first = jnp.maximum(start - window + 1, 0) if window else 0
@@ -62,7 +62,7 @@ def _attend_span(
 
     zero = jnp.zeros_like(q[..., :1])
     out, _, total = lax.fori_loop(
-        first // _BLOCK, -(-end // _BLOCK), add_block, (jnp.zeros_like(q), zero + _MASKED, zero)
+        first // _BLOCK, -(-end // _BLOCK), add_block, (jnp.zeros_like(q[..., :dim]), zero + _MASKED, zero)
     )
-    out = (out / jnp.maximum(total, 1)).reshape(kv_heads, VERIFY_WIDTH, -1, shape[-1]).swapaxes(0, 1).reshape(shape)
+    out = (out / jnp.maximum(total, 1)).reshape(kv_heads, VERIFY_WIDTH, -1, dim).swapaxes(0, 1).reshape(*shape[:2], dim)
     return format.value.transform.undo(out) if format.value.transform else out

@@ -41,8 +41,11 @@ class Attention:
         *,
         scale: float,
         window: int | None = None,
-    ) -> Float[Array, "spans width heads dim"]:
-        """With a `window`, a row sees that many keys, its own included."""
+    ) -> Float[Array, "spans width heads value_dim"]:
+        """With a `window`, a row sees that many keys, its own included.
+
+        Over a latent cache the queries are absorbed, `[latent | rotary]`, and each head's result is a mix of latents.
+        """
         spans, width, heads, dim = q.shape
         self.check(cache.layout, heads)
         if not width:
@@ -58,9 +61,17 @@ class Attention:
     def ingest(
         self, heads: Heads, norm: HeadNorm | None, cache: PagedCache, batch: Batch
     ) -> tuple[Float[Array, "spans width heads dim"], PagedCache]:
-        """The queries, normalized and turned, and the cache with the keys and values appended."""
+        """The queries, normalized and turned, and the cache with the keys and values appended.
+
+        For a latent cache, `heads` holds the queries and the key as `Heads` describes, and there is no `norm`.
+        """
+        if cache.layout.latent and norm:
+            raise InputError("a latent cache takes no norm of whole heads; normalize the latent first, and give None")
         if self.fuses_append(cache.layout):
             return ingest.ingest(heads, norm, cache, batch)
+        if cache.layout.latent:
+            q, keys = heads.split_latent(cache.layout.latent)
+            return q, append(cache, keys, None, batch)
         q, keys, values = heads.split(cache.layout.kv_heads, norm)
         return q, append(cache, keys, values, batch)
 

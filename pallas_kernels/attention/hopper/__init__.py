@@ -22,6 +22,8 @@ HEAD_DIMS = (64, 96, 128, 256)
 
 def check(layout: PageLayout, heads: int, tiles: Tiles) -> None:
     dim, group = layout.head_dim, heads // layout.kv_heads
+    if layout.latent:
+        raise InputError("route 'hopper' has no kernel for a latent cache; use route=reference")
     if dim not in HEAD_DIMS:
         raise InputError(f"route 'hopper' has no head dim {dim}; choose from {HEAD_DIMS}, or route=reference")
     if group > max_columns(dim):

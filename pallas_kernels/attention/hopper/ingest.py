@@ -21,6 +21,8 @@ from pallas_kernels.mosaic.inline import Ref
 @functools.cache
 def obstacle(layout: PageLayout) -> str | None:
     """What in this format the kernel cannot do, or None."""
+    if layout.latent:
+        return "a latent cache"
     for codec in (layout.format.key, layout.format.value):
         if codec.transform not in (None, Hadamard()):
             return f"the transform {codec.transform}"
@@ -37,7 +39,9 @@ def ingest(
 ) -> tuple[Float[Array, "spans width heads dim"], PagedCache]:
     (spans, width, all_heads, dim), dtype, layout = heads.vectors.shape, heads.vectors.dtype, cache.layout
     kv_heads, query_heads, tile = layout.kv_heads, all_heads - 2 * layout.kv_heads, (4, dim)
-    query_blocks, kv_blocks = -(-query_heads // 4), -(-kv_heads // 4)
+    query_blocks, kv_blocks, pairs = -(-query_heads // 4), -(-kv_heads // 4), heads.pairs(dim)
+    if not pairs:  # a kernel takes no empty array
+        heads = Heads(heads.vectors, *jnp.zeros((2, spans, width, 1)))
 
     def ingest_heads(heads: Ref, cos: Ref, sin: Ref, records: Ref, tokens: Ref, pool: Ref, *rest: Ref) -> None:
         *gains, queries = rest
@@ -50,11 +54,20 @@ def ingest(
             head = first + jnp.minimum(4 * block + rows.iota(tile, 0), count - 1)
             return memory.gather(heads.at[span, row], head * dim + channel, rows.LAYOUT).astype(jnp.float32)
 
+        def angle(table: Ref, other: Array, unturned: float) -> Float32[Array, "4 dim"]:
+            pair = jnp.minimum(channel, other)
+            if 2 * pairs == dim:
+                return memory.gather(table.at[span, row], pair, rows.LAYOUT)
+            turns = channel < 2 * pairs
+            return jnp.where(
+                turns, memory.gather(table.at[span, row], jnp.where(turns, pair, 0), rows.LAYOUT), unturned
+            )
+
         def turned(first: int, count: int, block: Array, gain: Ref | None) -> Float[Array, "4 dim"]:
-            low = channel < dim // 2
-            other = jnp.where(low, channel + dim // 2, channel - dim // 2)
+            low = channel < pairs
+            other = jnp.where(low, channel + pairs, channel - pairs)
             x, y = (load(first, count, block, at) for at in (channel, other))
-            c, s = (memory.gather(ref.at[span, row], jnp.minimum(channel, other), rows.LAYOUT) for ref in (cos, sin))
+            c, s = angle(cos, other, 1.0), angle(sin, other, 0.0)
             if norm:
                 unit = lax.rsqrt(rows.reduce_runs(x * x, dim, lax.add) / dim + norm.eps)
                 x, y = (v * (unit * memory.gather(gain, at, rows.LAYOUT)) for v, at in ((x, channel), (y, other)))
