@@ -1,0 +1,8 @@
+"""Gated DeltaNet: short convolution, gated delta rule and gated output norm, between a layer's projections."""
+
+from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape
+from pallas_kernels.gdn.recurrence import gdn_sequences
+from pallas_kernels.gdn.select import Gdn, select_gdn
+from pallas_kernels.gdn.state import GdnState
+
+__all__ = ["Gdn", "GdnBatch", "GdnInputs", "GdnParams", "GdnShape", "GdnState", "gdn_sequences", "select_gdn"]

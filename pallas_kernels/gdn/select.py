@@ -1,0 +1,50 @@
+"""One signature for Gated DeltaNet, and the choice of what runs behind it."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels.errors import InputError
+from pallas_kernels.gdn import reference
+from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape, check_operands
+from pallas_kernels.gdn.state import GdnState, slot_types
+from pallas_kernels.routes import resolve_route
+
+
+@dataclasses.dataclass(frozen=True)
+class Gdn:
+    """Convolution, SiLU, l2 norms, gates, the delta rule and the gated output norm. Dead rows give zeros."""
+
+    route: str
+    shape: GdnShape
+
+    @property
+    def name(self) -> str:
+        return "xla_gdn"
+
+    def __call__(
+        self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
+    ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+        """The output has the type of `inputs.qkv`. Under `jit`, a donated state is updated in place."""
+        self._check(params, inputs, state, batch)
+        return reference.run(self.shape, params, inputs, state, batch)
+
+    def _check(self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch) -> None:
+        check_operands(self.shape, params, inputs)
+        for name, field in batch._asdict().items():
+            if field is not None and jnp.shape(field) != inputs.qkv.shape[:1]:
+                raise InputError(f"the batch's {name} has shape {jnp.shape(field)}, for {len(inputs.qkv)} spans")
+        types = slot_types(self.shape, state.matrix.dtype, inputs.qkv.dtype)
+        for name, given, wanted in zip(state._fields, state, types, strict=True):
+            if (given.shape[1:], given.dtype) != (wanted.shape, wanted.dtype):
+                raise InputError(
+                    f"the GDN state's {name} is {given.dtype}{list(given.shape[1:])} per slot, not"
+                    f" {wanted.dtype}{list(wanted.shape)}; make it with this layer's shape and the inputs' dtype"
+                )
+
+
+def select_gdn(route: str, shape: GdnShape) -> Gdn:
+    """Refuses, before anything compiles, a route that cannot serve this device or shape."""
+    resolve_route(route)
+    return Gdn("reference", shape)
