@@ -1,4 +1,4 @@
-"""The mixers and feed-forwards that layers are made of."""
+"""The norms and projections that mixers and feed-forwards are made of."""
 
 import functools
 from collections.abc import Sequence
@@ -9,28 +9,31 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from models.config import AttentionConfig, FeedForwardConfig
-from models.context import Context
-from pallas_kernels.attention import HeadNorm, Heads
+from models.config import ModelConfig
 from pallas_kernels.matmul import Matmul, RowNorm
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(key: Array, shape: tuple[int, int], dtype: DTypeLike) -> Float[Array, "outputs inputs"]:
-    return jax.random.normal(key, shape, dtype) * shape[1] ** -0.5
+def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
+    return jax.random.normal(key, shape, dtype) * shape[-1] ** -0.5
 
 
 def _init_embedding(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
     return _normal(key, tuple(shape), dtype)
 
 
+def add_branch(x: Float[Array, "*rows hidden"], branch: Array, scale: float) -> Float[Array, "*rows hidden"]:
+    return (x + scale * branch.astype(jnp.float32)).astype(x.dtype)
+
+
 class Norm(nnx.Module):
     """RMS norm. The product that follows it applies it, so that a kernel can do both."""
 
-    def __init__(self, width: int, eps: float, dtype: DTypeLike) -> None:
-        self.scale, self.eps = nnx.Param(jnp.ones(width, dtype)), eps
+    def __init__(self, width: int, eps: float, dtype: DTypeLike, centered: bool) -> None:
+        self.scale, self.eps = nnx.Param(jnp.ones(width, jnp.float32 if centered else dtype)), eps
+        self.centered = centered
 
     @property
     def rows(self) -> RowNorm:
@@ -40,9 +43,9 @@ class Norm(nnx.Module):
 class Linear(nnx.Module):
     """One matrix product that gives several projections side by side; `parts` are their widths."""
 
-    def __init__(self, inputs: int, parts: tuple[int, ...], bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.weight = nnx.Param(_normal(rngs.params(), (sum(parts), inputs), dtype))
-        self.bias = nnx.Param(jnp.zeros(sum(parts), dtype)) if bias else None
+    def __init__(self, weight: nnx.Param, parts: tuple[int, ...], bias: bool) -> None:
+        self.weight = weight
+        self.bias = nnx.Param(jnp.zeros(sum(parts), weight.dtype)) if bias else None
         self.parts = parts
 
     def __call__(
@@ -53,67 +56,43 @@ class Linear(nnx.Module):
         norm: Norm | None = None,
         gated: bool = False,
         residual: Float[Array, "*rows width"] | None = None,
+        dtype: DTypeLike | None = None,
     ) -> Float[Array, "*rows width"]:
         bias, rows = None if self.bias is None else self.bias[...], None if norm is None else norm.rows
-        return matmul(x, self.weight[...], norm=rows, bias=bias, gated=gated, residual=residual)
+        return matmul(x, self.weight[...], norm=rows, bias=bias, gated=gated, residual=residual, dtype=dtype)
+
+    def onto(
+        self, residual: Float[Array, "*rows width"], x: Float[Array, "*rows inputs"], scale: float, matmul: Matmul
+    ) -> Float[Array, "*rows width"]:
+        """The end of a residual branch: `residual + scale * self(x)`."""
+        return self(x, matmul, residual=residual) if scale == 1 else add_branch(residual, self(x, matmul), scale)
 
 
 @dataclass(frozen=True)
 class Builder:
     """Makes the primitive modules of one model. Weights are drawn on the device, in their final type."""
 
-    hidden: int
-    norm_eps: float
+    config: ModelConfig
     dtype: DTypeLike
     rngs: nnx.Rngs
 
+    @property
+    def hidden(self) -> int:
+        return self.config.hidden
+
+    def matrices(self, *shape: int) -> nnx.Param:
+        """The last axis is the inputs."""
+        return nnx.Param(_normal(self.rngs.params(), shape, self.dtype))
+
     def linear(self, inputs: int, *parts: int, bias: bool = False) -> Linear:
-        return Linear(inputs, parts, bias, self.dtype, self.rngs)
+        return Linear(self.matrices(sum(parts), inputs), parts, bias)
 
     def norm(self, width: int) -> Norm:
-        return Norm(width, self.norm_eps, self.dtype)
+        return Norm(width, self.config.norm_eps, self.dtype, self.config.centered_norms)
+
+    def plain_norm(self, width: int, eps: float) -> Norm:
+        """One inside a mixer that does not follow the model's others."""
+        return Norm(width, eps, self.dtype, centered=False)
 
     def embedding(self, vocab: int) -> nnx.Embed:
         return nnx.Embed(vocab, self.hidden, param_dtype=self.dtype, embedding_init=_init_embedding, rngs=self.rngs)
-
-
-class Attention(nnx.Module):
-    """Grouped-query attention. As in any mixer, `project` and `output` work row by row, and `mix` across rows."""
-
-    def __init__(self, config: AttentionConfig, build: Builder) -> None:
-        self.config = config
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self.qkv = build.linear(build.hidden, queries, keys, keys, bias=config.qkv_bias)
-        self.query_norm = build.norm(config.head_dim) if config.qk_norm else None
-        self.key_norm = build.norm(config.head_dim) if config.qk_norm else None
-        self.output = build.linear(queries, build.hidden, bias=config.output_bias)
-
-    @property
-    def norm(self) -> HeadNorm | None:
-        if self.query_norm is None or self.key_norm is None:
-            return None
-        return HeadNorm(self.query_norm.scale[...], self.key_norm.scale[...], self.query_norm.eps)
-
-    def project(
-        self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], norm: Norm, matmul: Matmul
-    ) -> Heads:
-        """Head norms and RoPE are left to the context, which can fuse them with its append."""
-        dim = self.config.head_dim
-        vectors = self.qkv(x, matmul, norm=norm).reshape(*x.shape[:-1], -1, dim)
-        return Heads(vectors, *self.config.rope.turns(positions, dim))
-
-    def mix(self, heads: Heads, state: Any, context: Context) -> tuple[Float[Array, "spans width channels"], Any]:
-        out, state = context.attend(self.config, heads, self.norm, state)
-        return out.reshape(*out.shape[:2], -1), state
-
-
-class FeedForward(nnx.Module):
-    """SwiGLU."""
-
-    def __init__(self, config: FeedForwardConfig, build: Builder) -> None:
-        self.gate_up = build.linear(build.hidden, config.width, config.width, bias=config.bias)
-        self.down = build.linear(config.width, build.hidden, bias=config.bias)
-
-    def __call__(self, x: Float[Array, "*rows hidden"], norm: Norm, matmul: Matmul) -> Float[Array, "*rows hidden"]:
-        """The whole residual branch, added to `x`."""
-        return self.down(self.gate_up(x, matmul, norm=norm, gated=True), matmul, residual=x)

@@ -1,9 +1,10 @@
 """A model's shape, in terms that belong to no family. All values are frozen and hashable."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from models.rope import Rope
+from pallas_kernels.gdn import GdnShape
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class AttentionConfig:
     """Whether the sigmoid of one more projection multiplies the heads' outputs."""
     score_scale: float | None = None
     """Replaces the usual `head_dim ** -0.5`."""
+    latent: ClassVar[None] = None
 
     @property
     def scale(self) -> float:
@@ -30,30 +32,20 @@ class AttentionConfig:
         return self.score_scale or self.head_dim**-0.5
 
 
-@dataclass(frozen=True)
-class GdnConfig:
+class GdnConfig(GdnShape):
     """Gated DeltaNet. It has no pages: a sequence keeps a `key_dim` by `value_dim` matrix for each value head."""
-
-    key_heads: int
-    value_heads: int
-    key_dim: int
-    value_dim: int
-    taps: int = 4
-    """Of the causal convolution over queries, keys and values."""
-
-    @property
-    def channels(self) -> int:
-        """Queries, keys and values side by side."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True)
 class MlaConfig:
-    """Multi-head latent attention. A token caches one latent, which is every head's key and begins with its value."""
+    """Multi-head latent attention, absorbed: one KV head, whose key is `[latent | rotary]` and whose value the latent.
+
+    `heads`, `kv_heads`, `head_dim`, `latent`, `window` and `scale` describe that attention as in `AttentionConfig`.
+    """
 
     heads: int
     query_rank: int
-    kv_rank: int
+    latent: int
     plain_dim: int
     """The channels of a head's query and key that RoPE leaves alone, before they are absorbed."""
     rotary_dim: int
@@ -64,14 +56,16 @@ class MlaConfig:
     bias: bool = False
     norm_eps: float = 1e-6
     """Of the norms on the two low-rank projections."""
+    kv_heads: ClassVar[int] = 1
+    window: ClassVar[None] = None
 
     @property
-    def latent_dim(self) -> int:
-        return self.kv_rank + self.rotary_dim
+    def head_dim(self) -> int:
+        return self.latent + self.rotary_dim
 
     @property
     def scale(self) -> float:
-        """The factor on the scores before the softmax. It follows the head's width, not the latent's."""
+        """The factor on the scores before the softmax. It follows a head's width before it is absorbed."""
         return (self.plain_dim + self.rotary_dim) ** -0.5
 
 

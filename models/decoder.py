@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from models.blocks import Attention, Builder, FeedForward
+from models.blocks import Builder
 from models.config import LayerConfig, ModelConfig
 from models.context import Cacheless, Context
-from pallas_kernels.attention import Heads
+from models.feed_forwards import Chosen, Moe, build_feed_forward
+from models.mixers import Mixed, build_mixer
 from pallas_kernels.matmul import XLA, Matmul
 
 
@@ -21,27 +22,46 @@ class Layer(nnx.Module):
 
     def __init__(self, config: LayerConfig, build: Builder) -> None:
         self.mixer_norm = build.norm(build.hidden)
-        self.mixer = Attention(config.mixer, build)
+        self.mixer = build_mixer(config.mixer, build)
         self.feed_forward_norm = build.norm(build.hidden)
-        self.feed_forward = FeedForward(config.feed_forward, build)
+        self.feed_forward = build_feed_forward(config.feed_forward, build)
+        self.residual_scale = build.config.residual_scale
 
     def __call__(
         self, x: Float[Array, "spans width hidden"], state: Any, context: Context
     ) -> tuple[Float[Array, "spans width hidden"], Any]:
+        return self.run(x, state, context)[:2]
+
+    def run(
+        self, x: Float[Array, "spans width hidden"], state: Any, context: Context
+    ) -> tuple[Float[Array, "spans width hidden"], Any, Int[Array, ""] | int]:
+        """Also how many routed experts the live rows touched, which is 0 in a dense layer."""
         with jax.named_scope("project"):
             projected = context.rowwise(partial(self.project, matmul=context.matmul), x, context.positions)
         with jax.named_scope("mix"):
             mixed, state = self.mixer.mix(projected, state, context)
         with jax.named_scope("finish"):
-            return context.rowwise(partial(self.finish, matmul=context.matmul), x, mixed), state
+            finish = partial(self.finish, matmul=context.matmul)
+            if not isinstance(self.feed_forward, Moe):
+                return context.rowwise(finish, x, mixed)[0], state, 0
+            x, chosen = context.rowwise(finish, x, mixed, context.live)
+            return x, state, self.feed_forward.touched(chosen, context.live)
 
-    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], matmul: Matmul = XLA) -> Heads:
+    def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], matmul: Matmul = XLA) -> Any:
         return self.mixer.project(x, positions, self.mixer_norm, matmul)
 
     def finish(
-        self, x: Float[Array, "*rows hidden"], mixed: Float[Array, "*rows channels"], matmul: Matmul = XLA
-    ) -> Float[Array, "*rows hidden"]:
-        return self.feed_forward(self.mixer.output(mixed, matmul, residual=x), self.feed_forward_norm, matmul)
+        self,
+        x: Float[Array, "*rows hidden"],
+        mixed: Mixed,
+        live: Bool[Array, "*rows"] | None = None,
+        matmul: Matmul = XLA,
+    ) -> tuple[Float[Array, "*rows hidden"], Chosen | None]:
+        channels = self.mixer.read(mixed, x, self.mixer_norm, matmul)
+        x = self.mixer.output.onto(x, channels, self.residual_scale, matmul)
+        if isinstance(self.feed_forward, Moe):
+            return self.feed_forward(x, self.feed_forward_norm, self.residual_scale, matmul, live)
+        return self.feed_forward(x, self.feed_forward_norm, self.residual_scale, matmul), None
 
 
 class Vocabulary(nnx.Module):
@@ -51,21 +71,22 @@ class Vocabulary(nnx.Module):
         self.embedding = build.embedding(config.vocab)
         self.norm = build.norm(config.hidden)
         self.head = None if config.tied else build.embedding(config.vocab)
+        self.embedding_scale, self.logit_scale = config.embedding_scale, config.logit_scale
 
     def embed(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows hidden"]:
-        return self.embedding(ids)
+        return self.embedding(ids) * self.embedding_scale
 
     def logits(self, x: Float[Array, "*rows hidden"], matmul: Matmul = XLA) -> Float[Array, "*rows vocab"]:
         """From the last layer's output; always float32."""
         table = (self.embedding if self.head is None else self.head).embedding[...]
-        return matmul(x, table, norm=self.norm.rows, dtype=jnp.float32)
+        return matmul(x, table, norm=self.norm.rows, dtype=jnp.float32) * self.logit_scale
 
 
 class Decoder(nnx.Module):
     """Starts with random weights; `models.load_model` fills one from a checkpoint."""
 
     def __init__(self, config: ModelConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        build = Builder(config.hidden, config.norm_eps, dtype, rngs)
+        build = Builder(config, dtype, rngs)
         self.config = config
         self.vocabulary = Vocabulary(config, build)
         self.layers = nnx.List([Layer(layer, build) for layer in config.layers])

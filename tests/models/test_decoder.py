@@ -1,5 +1,8 @@
 """The cacheless decoder against transformers, and the presets against published sizes."""
 
+from collections import Counter
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,11 +45,20 @@ def test_every_weight_gets_a_finite_gradient(golden):
         "qwen3_4b": 4.022,
         "qwen3_8b": 8.191,
         "qwen3_14b": 14.768,
+        "granite_1b_a400m": 1.335,
+        "qwen3_30b_a3b": 30.532,
+        "qwen35_08b": 0.752,
+        "qwen38_27b": 26.896,
+        "qwen36_35b_a3b": 34.661,
+        "glm47_flash": 29.943,
     }.items(),
 )
 def test_presets_have_the_published_parameter_count(preset, billions):
-    decoder = nnx.eval_shape(lambda: Decoder(PRESETS[preset].config, jnp.bfloat16, nnx.Rngs(0)))
-    assert round(sum(leaf.size for leaf in jax.tree.leaves(decoder)) / 1e9, 3) == billions
+    config = PRESETS[preset].config
+    kinds = Counter(config.layers)  # Tracing one layer of each kind is far quicker than tracing all.
+    decoder = nnx.eval_shape(lambda: Decoder(replace(config, layers=tuple(kinds)), jnp.bfloat16, nnx.Rngs(0)))
+    parts = [(decoder.vocabulary, 1), *zip(decoder.layers, kinds.values(), strict=True)]
+    assert round(sum(leaf.size * count for part, count in parts for leaf in jax.tree.leaves(part)) / 1e9, 3) == billions
 
 
 def test_random_weights_follow_the_seed():

@@ -1,0 +1,52 @@
+"""The products of a mixture of SwiGLU experts, in plain XLA."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int
+
+from pallas_kernels.matmul.reference import precision
+
+_BLOCK = 16
+
+
+def mix_experts(
+    x: Float[Array, "rows hidden"],
+    gate_up: Float[Array, "experts 2*width hidden"],
+    down: Float[Array, "experts hidden width"],
+    chosen: Int[Array, "rows top"],
+    weights: Float[Array, "rows top"],
+) -> Float[Array, "rows hidden"]:
+    """Each row's sum, over its chosen experts, of `weight * down(silu(gate(x)) * up(x))`. Differentiable.
+
+    The choices are grouped by expert into blocks of one fixed shape, and a row adds its results in the order in which
+    it chose. So an expert that no row chose is never read, and a row's bits do not depend on the other rows.
+    """
+    (rows, top), experts = chosen.shape, len(gate_up)
+    blocks = min(chosen.size, chosen.size // _BLOCK + experts)
+    seats, ends = _seats(chosen.ravel(), experts)
+    seated = jnp.zeros(blocks * _BLOCK, jnp.int32).at[seats].set(jnp.arange(chosen.size) // top)
+    owners = (jnp.arange(blocks)[:, None] >= ends).sum(axis=1)
+
+    def product(x: Array, matrices: Array, expert: Array) -> Array:
+        matrix = lax.dynamic_index_in_dim(matrices, expert, keepdims=False)
+        return jnp.einsum("ri,oi->ro", x, matrix, precision=precision(x.dtype), preferred_element_type=jnp.float32)
+
+    def run(expert: Int[Array, ""], members: Int[Array, " block"]) -> Float32[Array, "block hidden"]:
+        gate, up = jnp.split(product(x[members], gate_up, expert), 2, axis=-1)
+        return product((jax.nn.silu(gate) * up).astype(x.dtype), down, expert)
+
+    @jax.checkpoint  # A gradient would otherwise keep a copy of an expert for each block.
+    def block(pair: tuple[Array, Array]) -> Float32[Array, "block hidden"]:
+        return lax.cond(pair[0] < experts, run, lambda *_: jnp.zeros((_BLOCK, x.shape[1]), jnp.float32), *pair)
+
+    results = lax.map(block, (owners, seated.reshape(blocks, _BLOCK))).reshape(blocks * _BLOCK, -1)
+    return (results[seats].reshape(rows, top, -1) * weights[..., None]).sum(axis=1).astype(x.dtype)
+
+
+def _seats(choices: Int[Array, " choices"], experts: int) -> tuple[Int[Array, " choices"], Int[Array, " experts"]]:
+    """Each choice's row in the run of all blocks, and the block at which each expert's blocks end."""
+    ranks = jnp.cumsum(choices[:, None] == jnp.arange(experts), axis=0)
+    blocks = -(-ranks[-1] // _BLOCK)
+    ends = jnp.cumsum(blocks)
+    return (ends - blocks)[choices] * _BLOCK + ranks[jnp.arange(len(choices)), choices] - 1, ends
