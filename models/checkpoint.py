@@ -1,6 +1,6 @@
 """Fills a decoder from safetensors files, and accounts for every tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,36 +12,50 @@ from flax import nnx
 from jax.typing import DTypeLike
 from safetensors import SafetensorError, safe_open
 
-from models.blocks import Linear
-from models.config import ModelConfig
+from models.blocks import Linear, Norm
+from models.config import AttentionConfig, FeedForwardConfig, GdnConfig, MlaConfig, ModelConfig, MoeConfig
 from models.decoder import Decoder
 from models.families import FAMILIES
 from models.files import Files
+from models.names import Slot, Source, Table
 from pallas_kernels.errors import InputError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16")
+_ROOT, _WRAPPED_ROOT = "model.", "model.language_model."
+_BLOCKS = {
+    AttentionConfig: "attention",
+    GdnConfig: "gdn",
+    MlaConfig: "mla",
+    FeedForwardConfig: "dense",
+    MoeConfig: "moe",
+}
 
 
 @dataclass(frozen=True)
 class _Target:
-    """One of our parameters, and the stored tensors that are stacked to make it."""
-
     parameter: nnx.Param
-    shapes: dict[str, tuple[int, ...]]
+    source: Source
+    centered: bool
+    """Whether it is one more than what is stored."""
 
 
 def load_decoder(files: Files, config: ModelConfig, dtype: DTypeLike) -> Decoder:
-    decoder = nnx.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
-    targets = list(_targets(decoder))
+    decoder, family = nnx.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0))), FAMILIES[config.model_type]
+    skipped = family.skipped(files.json("config.json"))
     with ExitStack() as stack:
-        shards = _open_shards(files, stack)
+        shards = {name: shard for name, shard in _open_shards(files, stack).items() if not name.startswith(skipped)}
+        root = _WRAPPED_ROOT if any(name.startswith(_WRAPPED_ROOT) for name in shards) else _ROOT
         if config.tied:
-            _drop_copy_of_embedding(files.source, config, shards)
-        _check(files.source, {name: shape for target in targets for name, shape in target.shapes.items()}, shards)
+            _drop_copy_of_embedding(files.source, root, shards)
+        targets = list(_targets(decoder, family.names, root, shards))
+        _check(
+            files.source, {name: shape for target in targets for name, shape in target.source.shapes.items()}, shards
+        )
         for target in targets:
-            stacked = np.concatenate([shards[name].get_tensor(name) for name in target.shapes])
-            target.parameter.set_value(_convert(stacked, dtype))
+            joined = np.concatenate([shards[name].get_tensor(name) for name in target.source.shapes])
+            value = joined.astype(np.float32) + 1 if target.centered else target.source.rearrange(joined)
+            target.parameter.set_value(_convert(value, target.parameter.dtype))
     return decoder
 
 
@@ -50,20 +64,19 @@ def _convert(tensor: np.ndarray, dtype: DTypeLike) -> jax.Array:
     return jnp.asarray(tensor, dtype)
 
 
-def _targets(decoder: Decoder) -> Iterator[_Target]:
-    names = FAMILIES[decoder.config.model_type].names
+def _targets(decoder: Decoder, table: Table, root: str, stored: Container[str]) -> Iterator[_Target]:
     for path, module in nnx.iter_modules(decoder):
-        pattern = ".".join("{}" if isinstance(part, int) else str(part) for part in path)
-        indices = [part for part in path if isinstance(part, int)]
+        prefix, block, path = root, None, [str(part) for part in path]
+        if len(path) > 2 and path[0] == "layers":
+            prefix, layer, path = f"{root}layers.{path[1]}.", decoder.config.layers[int(path[1])], path[2:]
+            if block := getattr(layer, path[0], None):
+                path[0] = _BLOCKS[type(block)]
         for kind, parameter in vars(module).items():
-            if not isinstance(parameter, nnx.Param):
-                continue
-            stored = [f"{name.format(*indices)}.{'bias' if kind == 'bias' else 'weight'}" for name in names[pattern]]
-            if isinstance(module, Linear):
-                shapes = [(part, *parameter.shape[1:]) for part in module.parts]
-            else:
-                shapes = [parameter.shape]
-            yield _Target(parameter, dict(zip(stored, shapes, strict=True)))
+            if isinstance(parameter, nnx.Param):
+                key = ".".join(path if isinstance(module, Linear | Norm | nnx.Embed) else [*path, kind])
+                parts = module.parts if isinstance(module, Linear) else parameter.shape[:1]
+                slot = Slot(parameter.shape, parts, "bias" if kind == "bias" else "weight", block, prefix, stored)
+                yield _Target(parameter, table[key](slot), isinstance(module, Norm) and module.centered)
 
 
 def _open_shards(files: Files, stack: ExitStack) -> dict[str, Any]:
@@ -91,10 +104,9 @@ def _open_shards(files: Files, stack: ExitStack) -> dict[str, Any]:
     return {tensor: shards[name] for tensor, name in places.items()}
 
 
-def _drop_copy_of_embedding(source: str, config: ModelConfig, shards: dict[str, Any]) -> None:
+def _drop_copy_of_embedding(source: str, root: str, shards: dict[str, Any]) -> None:
     """Some tied checkpoints store the head as well. That is harmless only if it is the same matrix."""
-    names = FAMILIES[config.model_type].names
-    head, embedding = (f"{names[f'vocabulary.{part}'][0]}.weight" for part in ("head", "embedding"))
+    head, embedding = "lm_head.weight", f"{root}embed_tokens.weight"
     if head in shards and embedding in shards:
         if not np.array_equal(shards[head].get_tensor(head), shards[embedding].get_tensor(embedding)):
             raise InputError(f"{source}: tie_word_embeddings is true, but tensor {head} differs from {embedding}")

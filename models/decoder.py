@@ -45,6 +45,7 @@ class Layer(nnx.Module):
             if not isinstance(self.feed_forward, Moe):
                 return context.rowwise(finish, x, mixed)[0], state, 0
             x, chosen = context.rowwise(finish, x, mixed, context.live)
+            assert chosen is not None
             return x, state, self.feed_forward.touched(chosen, context.live)
 
     def project(self, x: Float[Array, "*rows hidden"], positions: Int[Array, "*rows"], matmul: Matmul = XLA) -> Any:

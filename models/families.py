@@ -1,22 +1,31 @@
-"""What tells one family from another: how its config.json reads, and what its tensors are called."""
+"""What tells one family from another: how its config.json reads, and which table names its tensors."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from models.config import AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig
-from models.rope import Llama3Scaling, Rope, YarnScaling
+from models import names
+from models.config import (
+    AttentionConfig,
+    FeedForwardConfig,
+    GdnConfig,
+    LayerConfig,
+    MixerConfig,
+    MlaConfig,
+    ModelConfig,
+    MoeConfig,
+)
+from models.fields import Json, count, flag, index, number, partial_rope, per_layer, require, rope
+from models.rope import Rope, YarnScaling
 from pallas_kernels.errors import InputError
-
-type Json = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Family:
-    layers: Callable[[Json], tuple[LayerConfig, ...]]
-    names: Mapping[str, tuple[str, ...]]
-    """Our module's path to the checkpoint's modules, with {} for the layer. Several are fused along the outputs."""
+    config: Callable[[Json], ModelConfig]
+    names: names.Table
+    skipped: Callable[[Json], tuple[str, ...]] = lambda raw: ()
+    """How the names begin of tensors that are no part of the text decoder."""
 
 
 def parse_config(raw: Json) -> ModelConfig:
@@ -24,123 +33,218 @@ def parse_config(raw: Json) -> ModelConfig:
     model_type = raw.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(f"unknown model_type {model_type!r}; choose from {', '.join(FAMILIES)}")
-    for field, allowed in _FIXED_FIELDS.items():
-        if raw.get(field) is not None and raw[field] not in allowed:
-            choices = f"supported: {', '.join(map(repr, allowed))}" if allowed else "use a checkpoint without it"
-            raise InputError(f"config.json: {field}={raw[field]!r} is not implemented; {choices}")
-    layers = FAMILIES[model_type].layers(raw)
-    max_positions = _count(raw, "max_position_embeddings")
-    if isinstance(scaling := layers[0].mixer.rope.scaling, YarnScaling):
-        # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
-        max_positions = max(max_positions, int(scaling.factor * scaling.original_positions))
+    require(raw, _FIXED_FIELDS)
+    if model_type != "granitemoe":
+        require(raw, _NO_MULTIPLIERS)
+    return FAMILIES[model_type].config(raw)
+
+
+def _llama(raw: Json) -> ModelConfig:
+    require(raw, _NO_WINDOW)
+    feed_forward = FeedForwardConfig(count(raw, "intermediate_size"), bias=flag(raw, "mlp_bias"))
+    return _model(raw, _full(raw, _attention(raw)), [feed_forward] * _depth(raw))
+
+
+def _qwen2(raw: Json) -> ModelConfig:
+    return _model(raw, _with_windows(raw, replace(_attention(raw), qkv_bias=True, output_bias=False)), _dense(raw))
+
+
+def _qwen3(raw: Json) -> ModelConfig:
+    return _model(raw, _with_windows(raw, replace(_attention(raw, head_dim=128), qk_norm=True)), _dense(raw))
+
+
+def _qwen3_moe(raw: Json) -> ModelConfig:
+    """Unlike the dense Qwen3's, its window is that of every layer."""
+    mixer = replace(_attention(raw), qk_norm=True, window=_window(raw))
+    kind = "sliding_attention" if mixer.window else "full_attention"
+    per_layer(raw, "layer_types", [kind], [kind] * _depth(raw))
+    experts = "num_local_experts" if "num_local_experts" in raw else "num_experts"  # transformers writes either.
+    moe = replace(_moe(raw, experts, "moe_intermediate_size"), normalize=flag(raw, "norm_topk_prob"))
+    return _model(raw, [mixer] * _depth(raw), _sparse(raw, moe))
+
+
+def _granite_moe(raw: Json) -> ModelConfig:
+    require(raw, _NO_WINDOW | {"norm_topk_prob": (True,), "position_embedding_type": ("rope",)})
+    mixer = replace(_attention(raw), score_scale=number(raw, "attention_multiplier", 1))
+    return replace(
+        _model(raw, _full(raw, mixer), [_moe(raw, "num_local_experts", "intermediate_size")] * _depth(raw)),
+        embedding_scale=number(raw, "embedding_multiplier", 1),
+        residual_scale=number(raw, "residual_multiplier", 1),
+        logit_scale=1 / number(raw, "logits_scaling", 1),
+    )
+
+
+def _qwen3_next(raw: Json) -> ModelConfig:
+    return _hybrid(raw, _sparse(raw, replace(_gated_moe(raw), normalize=flag(raw, "norm_topk_prob", True))))
+
+
+def _qwen3_5(raw: Json) -> ModelConfig:
+    return _hybrid(raw, _dense(raw))
+
+
+def _qwen3_5_moe(raw: Json) -> ModelConfig:
+    require(raw, {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)})
+    return _hybrid(raw, [_gated_moe(raw)] * _depth(raw))
+
+
+def _glm4_moe_lite(raw: Json) -> ModelConfig:
+    heads, rotary = count(raw, "num_attention_heads"), count(raw, "qk_rope_head_dim")
+    require(raw, _NO_WINDOW | {"num_key_value_heads": (heads,), "head_dim": (rotary,), "moe_layer_freq": (1,)})
+    require(raw, {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)})
+    if (groups := count(raw, "n_group", 1)) != (kept := count(raw, "topk_group", 1)):
+        raise InputError(f"config.json: routing to topk_group={kept} of n_group={groups} groups is not implemented")
+    if raw.get("q_lora_rank") is None:
+        raise InputError("config.json: MLA without a q_lora_rank is not implemented")
+    if rotary % 2:
+        raise InputError(f"config.json: qk_rope_head_dim must be even, not {rotary}")
+    mla = MlaConfig(
+        heads,
+        query_rank=count(raw, "q_lora_rank"),
+        latent=count(raw, "kv_lora_rank"),
+        plain_dim=count(raw, "qk_nope_head_dim"),
+        rotary_dim=rotary,
+        value_dim=count(raw, "v_head_dim"),
+        rope=rope(raw),
+        adjacent_pairs=flag(raw, "rope_interleave", True),
+        bias=flag(raw, "attention_bias"),
+    )
+    moe = replace(
+        _moe(raw, "n_routed_experts", "moe_intermediate_size"),
+        scoring="sigmoid",
+        selection_bias=True,
+        normalize=flag(raw, "norm_topk_prob", True),
+        routed_scale=number(raw, "routed_scaling_factor", 1.8),
+        shared_width=count(raw, "n_shared_experts", 1) * count(raw, "moe_intermediate_size"),
+    )
+    usual = ["dense" if i < index(raw, "first_k_dense_replace", 1) else "sparse" for i in range(_depth(raw))]
+    kinds = per_layer(raw, "mlp_layer_types", ("dense", "sparse"), usual)
+    return _model(raw, _full(raw, mla), [moe if kind == "sparse" else _swiglu(raw) for kind in kinds], norm_eps=1e-5)
+
+
+def _wrapped(text_config: Callable[[Json], ModelConfig]) -> Callable[[Json], ModelConfig]:
+    """A multimodal model's text decoder. The head belongs to the wrapper, so the wrapper says whether it is tied."""
+
+    def config(raw: Json) -> ModelConfig:
+        if not isinstance(text := raw.get("text_config"), Mapping):
+            raise InputError(f"config.json: {raw['model_type']} needs an object in text_config, not {text!r}")
+        require(text, _FIXED_FIELDS | _NO_MULTIPLIERS | {"model_type": (f"{raw['model_type']}_text",)})
+        return text_config({**text} | {key: raw[key] for key in ("model_type", "tie_word_embeddings") if key in raw})
+
+    return config
+
+
+def _model(
+    raw: Json,
+    mixers: Sequence[MixerConfig],
+    feed_forwards: Sequence[FeedForwardConfig | MoeConfig],
+    norm_eps: float = 1e-6,
+) -> ModelConfig:
+    max_positions = count(raw, "max_position_embeddings")
+    for mixer in mixers:
+        if not isinstance(mixer, GdnConfig) and isinstance(scaling := mixer.rope.scaling, YarnScaling):
+            # Qwen's recipe for long contexts adds YaRN and leaves max_position_embeddings as it was.
+            max_positions = max(max_positions, int(scaling.factor * scaling.original_positions))
     return ModelConfig(
-        model_type=model_type,
-        vocab=_count(raw, "vocab_size"),
-        hidden=_count(raw, "hidden_size"),
-        layers=layers,
-        norm_eps=_number(raw, "rms_norm_eps", 1e-6),
-        tied=bool(raw.get("tie_word_embeddings")),
+        model_type=raw["model_type"],
+        vocab=count(raw, "vocab_size"),
+        hidden=count(raw, "hidden_size"),
+        layers=tuple(LayerConfig(*layer) for layer in zip(mixers, feed_forwards, strict=True)),
+        norm_eps=number(raw, "rms_norm_eps", norm_eps),
+        tied=flag(raw, "tie_word_embeddings"),
         max_positions=max_positions,
     )
 
 
-def _llama_layers(raw: Json) -> tuple[LayerConfig, ...]:
-    if raw.get("sliding_window") is not None or set(raw.get("layer_types") or ()) - {"full_attention"}:
-        raise InputError("config.json: sliding_window and layer_types are implemented for qwen2 and qwen3, not llama")
-    bias = bool(raw.get("attention_bias"))
-    mixer = replace(_attention(raw), qkv_bias=bias, output_bias=bias)
-    feed_forward = FeedForwardConfig(_count(raw, "intermediate_size"), bias=bool(raw.get("mlp_bias")))
-    return (LayerConfig(mixer, feed_forward),) * _count(raw, "num_hidden_layers")
+def _hybrid(raw: Json, feed_forwards: Sequence[FeedForwardConfig | MoeConfig]) -> ModelConfig:
+    require(raw, {"attn_output_gate": (True,), "output_gate_type": ("silu", "swish"), "mamba_ssm_dtype": ("float32",)})
+    require(raw, _NO_WINDOW)
+    turning, turned = partial_rope(raw, count(raw, "head_dim", 256), default=0.25)
+    attention = replace(_attention(raw, 256, turning), qk_norm=True, rotary_dim=turned, output_gate=True)
+    value_heads, key_heads = _grouped(raw, "linear_num_value_heads", "linear_num_key_heads")
+    sizes = (count(raw, f"linear_{size}_dim") for size in ("key_head", "value_head", "conv_kernel"))
+    mixers = {"linear_attention": GdnConfig(key_heads, value_heads, *sizes), "full_attention": attention}
+    every = count(raw, "full_attention_interval", 4)
+    usual = ["linear_attention" if (i + 1) % every else "full_attention" for i in range(_depth(raw))]
+    kinds = per_layer(raw, "layer_types", mixers, usual)
+    return replace(_model(raw, [mixers[kind] for kind in kinds], feed_forwards), centered_norms=True)
 
 
-def _qwen2_layers(raw: Json) -> tuple[LayerConfig, ...]:
-    return _with_windows(raw, replace(_attention(raw), qkv_bias=True))
+def _depth(raw: Json) -> int:
+    return count(raw, "num_hidden_layers")
 
 
-def _qwen3_layers(raw: Json) -> tuple[LayerConfig, ...]:
-    bias = bool(raw.get("attention_bias"))
-    return _with_windows(raw, replace(_attention(raw, head_dim=128), qkv_bias=bias, output_bias=bias, qk_norm=True))
+def _grouped(raw: Json, many: str, few: str) -> tuple[int, int]:
+    heads = count(raw, many)
+    if heads % (groups := count(raw, few, heads)):
+        raise InputError(f"config.json: {many}={heads} is no multiple of {few}={groups}")
+    return heads, groups
 
 
-def _with_windows(raw: Json, mixer: AttentionConfig) -> tuple[LayerConfig, ...]:
+def _attention(raw: Json, head_dim: int | None = None, turning: Rope | None = None) -> AttentionConfig:
+    heads, kv_heads = _grouped(raw, "num_attention_heads", "num_key_value_heads")
+    head_dim, bias = count(raw, "head_dim", head_dim or count(raw, "hidden_size") // heads), flag(raw, "attention_bias")
+    if head_dim % 2:
+        raise InputError(f"config.json: head_dim must be even, not {head_dim}")
+    return AttentionConfig(heads, kv_heads, head_dim, turning or rope(raw), qkv_bias=bias, output_bias=bias)
+
+
+def _full(raw: Json, mixer: MixerConfig) -> list[MixerConfig]:
+    return [mixer for _ in per_layer(raw, "layer_types", ["full_attention"], ["full_attention"] * _depth(raw))]
+
+
+def _window(raw: Json) -> int | None:
+    slides = flag(raw, "use_sliding_window") and raw.get("sliding_window", 4096) is not None
+    return count(raw, "sliding_window", 4096) if slides else None
+
+
+def _with_windows(raw: Json, mixer: AttentionConfig) -> list[MixerConfig]:
     """Qwen's layers: `layer_types` says which ones slide, or else they are those from `max_window_layers` on."""
-    count = _count(raw, "num_hidden_layers")
-    mixers = {"full_attention": mixer}
-    first_sliding = count
-    if raw.get("use_sliding_window") and raw.get("sliding_window", 4096) is not None:
-        mixers["sliding_attention"] = replace(mixer, window=_count(raw, "sliding_window", 4096))
-        first_sliding = raw.get("max_window_layers", 28)
-    kinds = raw.get("layer_types") or [
-        "full_attention" if i < first_sliding else "sliding_attention" for i in range(count)
-    ]
-    if len(kinds) != count:
-        raise InputError(f"config.json: layer_types has {len(kinds)} entries, but num_hidden_layers is {count}")
-    if unknown := [kind for kind in kinds if kind not in mixers]:
-        raise InputError(
-            f"config.json: layer_types has {unknown[0]!r}; supported: full_attention, "
-            "and sliding_attention when use_sliding_window is set"
-        )
-    return tuple(LayerConfig(mixers[kind], FeedForwardConfig(_count(raw, "intermediate_size"))) for kind in kinds)
+    mixers, first_sliding = {"full_attention": mixer}, _depth(raw)
+    if window := _window(raw):
+        mixers["sliding_attention"] = replace(mixer, window=window)
+        first_sliding = index(raw, "max_window_layers", 28)
+    usual = ["full_attention" if i < first_sliding else "sliding_attention" for i in range(_depth(raw))]
+    return [mixers[kind] for kind in per_layer(raw, "layer_types", mixers, usual)]
 
 
-def _attention(raw: Json, head_dim: int | None = None) -> AttentionConfig:
-    heads = _count(raw, "num_attention_heads")
-    kv_heads = _count(raw, "num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise InputError(f"config.json: num_attention_heads={heads} is no multiple of num_key_value_heads={kv_heads}")
-    head_dim = _count(raw, "head_dim", head_dim or _count(raw, "hidden_size") // heads)
-    return AttentionConfig(heads, kv_heads, head_dim, _rope(raw))
+def _swiglu(raw: Json) -> FeedForwardConfig:
+    return FeedForwardConfig(count(raw, "intermediate_size"))
 
 
-def _rope(raw: Json) -> Rope:
-    """transformers 4 writes `rope_theta` and `rope_scaling`; transformers 5 puts both in `rope_parameters`."""
-    given = {"rope_theta": raw.get("rope_theta")}
-    for field in ("rope_parameters", "rope_scaling"):
-        if not isinstance(raw.get(field) or {}, Mapping):
-            raise InputError(f"config.json: {field} must be an object or null, not {raw[field]!r}")
-        given |= {"rope_type" if key == "type" else key: value for key, value in (raw.get(field) or {}).items()}
-    kind = given.pop("rope_type", "default")
-    if kind not in _ROPE_FIELDS:
-        raise InputError(f"config.json: RoPE type {kind!r} is not implemented; choose from {', '.join(_ROPE_FIELDS)}")
-    if given.get("partial_rotary_factor") in (None, 1):
-        given.pop("partial_rotary_factor", None)
-    known = ("rope_theta", *_ROPE_FIELDS[kind])
-    if unknown := [key for key in given if key not in known]:
-        raise InputError(f"config.json: RoPE field {unknown[0]!r} is not implemented; {kind} takes {', '.join(known)}")
-
-    theta = _number(given, "rope_theta", 1e4)  # Llama 2 predates the field.
-    if kind == "default":
-        return Rope(theta)
-    factor = _number(given, "factor")
-    original = _count(given, "original_max_position_embeddings", _count(raw, "max_position_embeddings"))
-    if kind == "llama3":
-        low, high = _number(given, "low_freq_factor"), _number(given, "high_freq_factor")
-        return Rope(theta, Llama3Scaling(factor, original, low, high))
-    low, high = _number(given, "beta_slow", 1), _number(given, "beta_fast", 32)
-    gain = _number(given, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return Rope(theta, YarnScaling(factor, original, low, high, bool(given.get("truncate", True))), gain)
+def _dense(raw: Json) -> list[FeedForwardConfig]:
+    return [_swiglu(raw)] * _depth(raw)
 
 
-def _number(raw: Json, field: str, default: float | None = None) -> float:
-    value = default if raw.get(field) is None else raw[field]
-    if value is None:
-        raise InputError(f"config.json: {field} is missing")
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise InputError(f"config.json: {field} must be a positive number, not {value!r}")
-    return float(value)
+def _moe(raw: Json, experts: str, width: str) -> MoeConfig:
+    if (top := count(raw, "num_experts_per_tok")) > count(raw, experts):
+        raise InputError(f"config.json: num_experts_per_tok={top} is more than {experts}={raw[experts]}")
+    return MoeConfig(count(raw, experts), top, count(raw, width))
 
 
-def _count(raw: Json, field: str, default: int | None = None) -> int:
-    value = _number(raw, field, default)
-    if not value.is_integer():
-        raise InputError(f"config.json: {field} must be a whole number, not {value!r}")
-    return int(value)
+def _gated_moe(raw: Json) -> MoeConfig:
+    shared = count(raw, "shared_expert_intermediate_size")
+    return replace(_moe(raw, "num_experts", "moe_intermediate_size"), shared_width=shared, shared_gate=True)
 
 
-# Fields that change the arithmetic, with the values that the decoder computes. Absent or null is always right.
+def _sparse(raw: Json, moe: MoeConfig) -> list[FeedForwardConfig | MoeConfig]:
+    """Qwen's rule: every `decoder_sparse_step`-th layer has experts, unless `mlp_only_layers` names it."""
+    step, dense = count(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise InputError(f"config.json: mlp_only_layers must be a list of layers, not {dense!r}")
+    return [_swiglu(raw) if (i + 1) % step or i in dense else moe for i in range(_depth(raw))]
+
+
+def _mtp_and_vision(raw: Json) -> tuple[str, ...]:
+    return "mtp.", "model.visual."
+
+
+def _mtp_layers(raw: Json) -> tuple[str, ...]:
+    """GLM numbers them on from the decoder's."""
+    return tuple(f"model.layers.{_depth(raw) + i}." for i in range(index(raw, "num_nextn_predict_layers", 0)))
+
+
 _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "partial_rotary_factor": (1.0,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "quantization_config": (),
@@ -150,29 +254,22 @@ _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
 }
-
-_ROPE_FIELDS = {
-    "default": (),
-    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "original_max_position_embeddings", "beta_slow", "beta_fast", "attention_factor", "truncate"),
-}
-
-_DENSE_NAMES = {
-    "vocabulary.embedding": ("model.embed_tokens",),
-    "vocabulary.norm": ("model.norm",),
-    "vocabulary.head": ("lm_head",),
-    "layers.{}.mixer_norm": ("model.layers.{}.input_layernorm",),
-    "layers.{}.mixer.qkv": tuple(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
-    "layers.{}.mixer.query_norm": ("model.layers.{}.self_attn.q_norm",),
-    "layers.{}.mixer.key_norm": ("model.layers.{}.self_attn.k_norm",),
-    "layers.{}.mixer.output": ("model.layers.{}.self_attn.o_proj",),
-    "layers.{}.feed_forward_norm": ("model.layers.{}.post_attention_layernorm",),
-    "layers.{}.feed_forward.gate_up": ("model.layers.{}.mlp.gate_proj", "model.layers.{}.mlp.up_proj"),
-    "layers.{}.feed_forward.down": ("model.layers.{}.mlp.down_proj",),
+_NO_WINDOW: dict[str, tuple[Any, ...]] = {"sliding_window": (), "use_sliding_window": (False,)}
+_NO_MULTIPLIERS: dict[str, tuple[Any, ...]] = {
+    "attention_multiplier": (),
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1.0,)),
 }
 
 FAMILIES = {
-    "llama": Family(_llama_layers, _DENSE_NAMES),
-    "qwen2": Family(_qwen2_layers, _DENSE_NAMES),
-    "qwen3": Family(_qwen3_layers, _DENSE_NAMES),
+    "llama": Family(_llama, names.USUAL),
+    "qwen2": Family(_qwen2, names.USUAL),
+    "qwen3": Family(_qwen3, names.USUAL),
+    "qwen3_moe": Family(_qwen3_moe, names.USUAL),
+    "granitemoe": Family(_granite_moe, names.GRANITE),
+    "qwen3_next": Family(_qwen3_next, names.QWEN3_NEXT, _mtp_and_vision),
+    "qwen3_5": Family(_wrapped(_qwen3_5), names.QWEN3_5, _mtp_and_vision),
+    "qwen3_5_text": Family(_qwen3_5, names.QWEN3_5, _mtp_and_vision),
+    "qwen3_5_moe": Family(_wrapped(_qwen3_5_moe), names.QWEN3_5, _mtp_and_vision),
+    "qwen3_5_moe_text": Family(_qwen3_5_moe, names.QWEN3_5, _mtp_and_vision),
+    "glm4_moe_lite": Family(_glm4_moe_lite, names.GLM, _mtp_layers),
 }

@@ -63,7 +63,10 @@ def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: i
 
 def _end_tokens(files: Files) -> frozenset[int]:
     for name in ("generation_config.json", "config.json"):
-        if (given := files.json(name, optional=True).get("eos_token_id")) is not None:
+        raw = files.json(name, optional=True)
+        if (given := raw.get("eos_token_id")) is None and isinstance(raw.get("text_config"), dict):
+            given = raw["text_config"].get("eos_token_id")
+        if given is not None:
             ids = given if isinstance(given, list) else [given]
             if not all(isinstance(token, int) for token in ids):
                 raise InputError(f"{name}: eos_token_id must be a token id or a list of them, not {given!r}")
