@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
 from pallas_kernels.errors import InputError
@@ -74,9 +75,12 @@ class GdnBatch(NamedTuple):
     slots: Int32[Array, " spans"]
     starts: Int32[Array, " spans"]
     rows: Int32[Array, " spans"]
-    prefill: Bool[Array, " spans"] | None = None
-    """Prefill spans run in chunks and the others token by token. Give None for a step with no prefill span, such as
-    decode: the GPU route is then one launch, and otherwise several."""
+    prefill: Bool[Array, " spans"] | bool | None = None
+    """Prefill spans run in chunks and the others token by token. With an array the GPU route launches the kernels of
+    both kinds, so where the kind is known when tracing, give None if no span is prefill and `True` if all are."""
+
+    def prefill_flags(self) -> Bool[Array, " spans"]:
+        return jnp.broadcast_to(False if self.prefill is None else self.prefill, jnp.shape(self.rows))
 
 
 def check_operands(shape: GdnShape, params: GdnParams, inputs: GdnInputs) -> None:

@@ -23,10 +23,7 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 def run(
     shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
-    spans = len(batch.rows)
-    if batch.prefill is None:
-        batch = batch._replace(prefill=jnp.zeros(spans, bool))
-    order = jnp.argsort(batch.rows <= 0, stable=True)
+    batch, order = batch._replace(prefill=batch.prefill_flags()), jnp.argsort(batch.rows <= 0, stable=True)
 
     def one_span(i: Array, carry: tuple[Array, GdnState]) -> tuple[Array, GdnState]:
         (out, state), (own, span) = carry, jax.tree.map(lambda x: x[order[i]], (inputs, batch))
@@ -56,7 +53,7 @@ def _span(
         rows = GdnInputs(window, *(own(x, positions) for x in inputs[1:]))
         # A carry that reaches its chunk's end is finished as prefill would, so that a sealed checkpoint steps alike.
         rows, slot = lax.cond(
-            span.prefill | (low == CHUNK),
+            span.prefill_flags() | (low == CHUNK),
             functools.partial(_as_chunk, shape),
             functools.partial(_by_token, shape),
             *(params, rows, slot, low, end - base),

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.errors import InputError
-from pallas_kernels.gdn import reference
+from pallas_kernels.gdn import hopper, reference
 from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape, check_operands
 from pallas_kernels.gdn.state import GdnState, slot_types
+from pallas_kernels.gdn.tiles import GdnTiles
 from pallas_kernels.routes import resolve_route
 
 
@@ -18,23 +19,35 @@ class Gdn:
 
     route: str
     shape: GdnShape
+    tiles: GdnTiles = dataclasses.field(default_factory=GdnTiles)
+
+    def __post_init__(self) -> None:
+        if self.route == "hopper":
+            hopper.check(self.shape)
 
     @property
     def name(self) -> str:
-        return "xla_gdn"
+        return self.name_for(prefill=False)
+
+    def name_for(self, prefill: bool) -> str:
+        """The kernel that runs spans of this kind. `name` is that of decode."""
+        return "xla_gdn" if self.route == "reference" else "mgpu_gdn_chunked" if prefill else "mgpu_gdn_recurrent"
 
     def __call__(
         self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
     ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
         """The output has the type of `inputs.qkv`. Under `jit`, a donated state is updated in place."""
         self._check(params, inputs, state, batch)
+        if self.route == "hopper":
+            return hopper.run(self.shape, params, inputs, state, batch, self.tiles)
         return reference.run(self.shape, params, inputs, state, batch)
 
     def _check(self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch) -> None:
         check_operands(self.shape, params, inputs)
         for name, field in batch._asdict().items():
-            if field is not None and jnp.shape(field) != inputs.qkv.shape[:1]:
-                raise InputError(f"the batch's {name} has shape {jnp.shape(field)}, for {len(inputs.qkv)} spans")
+            given = () if field is None else jnp.shape(field)
+            if given != inputs.qkv.shape[:1] and (name, given) != ("prefill", ()):
+                raise InputError(f"the GDN batch's {name} has shape {given}, and the inputs {len(inputs.qkv)} spans")
         types = slot_types(self.shape, state.matrix.dtype, inputs.qkv.dtype)
         for name, given, wanted in zip(state._fields, state, types, strict=True):
             if (given.shape[1:], given.dtype) != (wanted.shape, wanted.dtype):
@@ -44,7 +57,6 @@ class Gdn:
                 )
 
 
-def select_gdn(route: str, shape: GdnShape) -> Gdn:
+def select_gdn(route: str, shape: GdnShape, tiles: GdnTiles | None = None) -> Gdn:
     """Refuses, before anything compiles, a route that cannot serve this device or shape."""
-    resolve_route(route)
-    return Gdn("reference", shape)
+    return Gdn(resolve_route(route), shape, tiles or GdnTiles())

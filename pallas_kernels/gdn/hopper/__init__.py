@@ -1,0 +1,70 @@
+"""Gated DeltaNet for Hopper, in Mosaic GPU. Decode and verify: one kernel. Prefill: plan, prepare, scan, finish."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from pallas_kernels.errors import InputError
+from pallas_kernels.gdn.hopper.finish import finish
+from pallas_kernels.gdn.hopper.plan import plan
+from pallas_kernels.gdn.hopper.pointwise import DIM
+from pallas_kernels.gdn.hopper.prepare import prepare
+from pallas_kernels.gdn.hopper.recurrent import MAX_ROWS, recurrent
+from pallas_kernels.gdn.hopper.scan import scan
+from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape
+from pallas_kernels.gdn.state import GdnState
+from pallas_kernels.gdn.tiles import GdnTiles
+
+_MAX_TAPS = 4
+_ONE_WAVE = 264  # thread blocks: two on each SM
+
+
+def check(shape: GdnShape) -> None:
+    if (shape.key_dim, shape.value_dim) != (DIM, DIM):
+        raise InputError(
+            f"route 'hopper' has GDN heads of {DIM}, not keys of {shape.key_dim} and values of {shape.value_dim};"
+            " use route=reference"
+        )
+    if shape.taps > _MAX_TAPS:
+        raise InputError(f"route 'hopper' convolves up to {_MAX_TAPS} taps, not {shape.taps}; use route=reference")
+
+
+def run(
+    shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch, tiles: GdnTiles
+) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    if batch.prefill is True:
+        return _chunked(shape, params, inputs, state, batch._replace(prefill=None), tiles)
+    if (batch.prefill is None or batch.prefill is False) and inputs.qkv.shape[1] <= MAX_ROWS:
+        return _recurrent(shape, params, inputs, state, batch._replace(prefill=None), tiles, None)
+    prefill = batch.prefill_flags() | (batch.rows > MAX_ROWS)
+    prompts, others = (GdnBatch(*batch[:2], jnp.where(chosen, batch.rows, 0)) for chosen in (prefill, ~prefill))
+    out, state = _chunked(shape, params, inputs, state, prompts, tiles)
+    return _recurrent(shape, params, inputs, state, others, tiles, out)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "tiles"))
+def _chunked(
+    shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch, tiles: GdnTiles
+) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    # The plan depends on the batch alone, so XLA computes it once for all the layers of a step.
+    work = plan(batch, inputs.qkv.shape[1], len(state.matrix))
+    raw, state = scan(shape, prepare(shape, params, inputs, state, work), inputs.qkv, state, work, tiles)
+    return finish(params, raw, inputs.z, work.places, inputs.qkv.dtype), state
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "tiles"))
+def _recurrent(
+    shape: GdnShape,
+    params: GdnParams,
+    inputs: GdnInputs,
+    state: GdnState,
+    batch: GdnBatch,
+    tiles: GdnTiles,
+    out: Float[Array, "spans width outputs"] | None,
+) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    # Thin slabs let more thread blocks share an SM. Thick ones shorten each block's chain of dependent instructions.
+    spans, width, _ = inputs.qkv.shape
+    slab = tiles.slab or (32 if width == 1 and spans * shape.value_heads > _ONE_WAVE else 64)
+    return recurrent(shape, params, inputs, state, batch, out, slab=slab)

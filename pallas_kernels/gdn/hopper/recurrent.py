@@ -1,0 +1,185 @@
+"""Decode and verify in one launch: a thread block takes one value head of one span through its rows, in place.
+
+The head's matrix streams into shared memory while the block convolves its rows. A row of the matrix needs no other, so
+the block then takes a slab of rows at a time through every token, in float32, and stores it from registers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32, Int32
+
+from pallas_kernels.gdn.hopper import pointwise, ring
+from pallas_kernels.gdn.hopper.pointwise import DIM
+from pallas_kernels.gdn.hopper.ring import BY_WARP
+from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape
+from pallas_kernels.gdn.state import CHUNK, GdnState
+from pallas_kernels.mosaic import memory, sync, vectors
+from pallas_kernels.mosaic.inline import Ref
+from pallas_kernels.mosaic.vectors import Rows, row_numbers, spread
+
+MAX_ROWS = 16
+_PER_ROW = BY_WARP.reduce(1)
+
+
+class _Head(NamedTuple):
+    """What one thread block works on."""
+
+    shape: GdnShape
+    params: Ref
+    inputs: Ref
+    state: Ref
+    head: Int32[Array, ""]
+    first_row: Int32[Array, ""]  # of the span, among all the batch's rows
+    slot: Int32[Array, ""]
+    start: Int32[Array, ""]
+    rows: Int32[Array, ""]
+
+
+class _Shared(NamedTuple):
+    slabs: Ref
+    arrived: Ref
+    qkv: Ref  # four rows per token, as `ring.channel` has them
+    decays: Ref
+    betas: Ref
+    out: Ref
+
+
+def recurrent(
+    shape: GdnShape,
+    params: GdnParams,
+    inputs: GdnInputs,
+    state: GdnState,
+    batch: GdnBatch,
+    out: Float[Array, "spans width outputs"] | None,
+    *,
+    slab: int,
+) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    """Spans have at most 16 live rows. Given `out`, this writes only their rows into it."""
+    spans, width, _ = inputs.qkv.shape
+    tokens = min(width, MAX_ROWS)
+    padded = -(-tokens // 4) * 4
+
+    def gdn_recurrent(params: Ref, inputs: Ref, state: Ref, batch: Ref, result: Ref, shared: _Shared) -> None:
+        head, span = lax.axis_index("head"), lax.axis_index("span")
+        sync.follow_previous_launch()
+        work = _Head(shape, params, inputs, state, head, span * width, *(x[span] for x in batch))
+        token = row_numbers(padded, BY_WARP)
+        target = Rows(result, work.first_row + token, head * DIM, token < work.rows)
+
+        @pl.when(work.rows > 0)
+        def _() -> None:
+            for i in range(DIM // slab):
+                source = state.matrix.at[work.slot, head, pl.ds(i * slab, slab)]
+                plgpu.copy_gmem_to_smem(source, shared.slabs.at[i], shared.arrived.at[i])
+            carried = state.carried[work.slot, head]
+            z = vectors.load((padded, DIM), BY_WARP, target._replace(ref=inputs.z))
+            scale = vectors.load((4, DIM), BY_WARP, Rows(params.norm_scale, 0))
+            _convolve(work, tokens, shared)
+            plgpu.commit_smem()  # every warp has written its share of the tokens, and read `carried`
+            pl.loop(0, DIM // slab)(functools.partial(_advance, work, jnp.where(work.start > 0, carried, 0), shared))
+            plgpu.commit_smem()  # every warp has written its share of the outputs
+            raw, scale = plgpu.load(shared.out, layout=BY_WARP), jnp.concatenate([scale] * (padded // 4))
+            vectors.store(target, pointwise.gated_norm(raw, z, scale, params.eps, BY_WARP), BY_WARP)
+            memory.scatter(state.carried.at[work.slot], token * 0 + head, token * 0, token == 0, _PER_ROW)
+
+        if out is None:
+            zeros = plgpu.layout_cast(jnp.zeros((padded, DIM), jnp.float32), BY_WARP)
+            vectors.store(target._replace(where=(token >= work.rows) & (token < width)), zeros, BY_WARP)
+
+    launch = functools.partial(
+        plgpu.kernel,
+        gdn_recurrent,
+        scratch_types=[
+            _Shared(
+                plgpu.SMEM((DIM // slab, slab, DIM), state.matrix.dtype),
+                plgpu.Barrier(num_barriers=DIM // slab),
+                plgpu.SMEM((4 * tokens, DIM), jnp.float32),
+                *[plgpu.SMEM((padded,), jnp.float32)] * 2,
+                plgpu.SMEM((padded, DIM), jnp.float32),
+            )
+        ],
+        grid=(shape.value_heads, spans),
+        grid_names=("head", "span"),
+        compiler_params=sync.PARAMS,
+    )
+    refs = jax.tree.map(jax.new_ref, state)
+    if out is None:
+        like = jax.ShapeDtypeStruct(inputs.z.shape, inputs.qkv.dtype)
+        result = launch(out_type=like)(params, inputs, refs, batch[:3])
+    else:
+        launch()(params, inputs, refs, batch[:3], target := jax.new_ref(out))
+        result = jax.freeze(target)
+    return result, jax.tree.map(jax.freeze, refs)
+
+
+def _convolve(work: _Head, tokens: int, shared: _Shared) -> None:
+    """Leaves each token's query, key, value and gates in shared memory, and the span's last rows in the ring."""
+    shape, params, inputs, taps = work.shape, work.params, work.inputs, work.shape.taps
+    row = row_numbers(4 * (taps - 1 + tokens), BY_WARP)
+    token, kind = (row >> 2) - (taps - 1), row & 3
+    position, own = work.start + token, (token >= 0) & (token < work.rows) & (kind < 3)
+    remembered = ring.rows(shape, work.state.conv, work.slot, work.head, position, kind)
+    window = vectors.load(
+        (len(row), DIM),
+        BY_WARP,
+        remembered._replace(where=(token < 0) & (position >= 0) & (kind < 3)),
+        Rows(inputs.qkv, work.first_row + token, ring.channel(shape, work.head, kind), own),
+    )
+    weights = [
+        vectors.load((4, DIM), BY_WARP, Rows(params.conv, tap, ring.channel(shape, work.head, kind[:4])))
+        for tap in range(taps)
+    ]
+    live = jnp.minimum(row_numbers(shared.betas.shape[0], BY_WARP), work.rows - 1)
+    a, b = (memory.gather(x, (work.first_row + live) * shape.value_heads + work.head, _PER_ROW) for x in inputs[2:])
+    log_decay, shared.betas[...] = pointwise.gates(a, b, params.a_log[work.head], params.dt_bias[work.head])
+    shared.decays[...] = jnp.exp(log_decay)
+
+    mixed = pointwise.convolved(
+        [window[4 * tap : 4 * (tap + tokens)] for tap in range(taps)], [jnp.concatenate([w] * tokens) for w in weights]
+    )
+    factor = jnp.where(kind[: 4 * tokens] < 2, pointwise.inverse_length(mixed), 1.0)
+    shared.qkv[...] = mixed * spread(factor, 0, mixed.shape, BY_WARP)
+    # A thread overwrites only what it has read itself. Before position 0 the ring gets zeros.
+    changed = (own | (position < 0) & (kind < 3)) & (token >= work.rows - taps)
+    vectors.store(remembered._replace(where=changed), window, BY_WARP)
+
+
+def _advance(work: _Head, carried: Int32[Array, ""], shared: _Shared, index: Int32[Array, ""]) -> None:
+    """One slab through the carried rows and then the span's own."""
+    state, (_, slab, _), layout = work.state, shared.slabs.shape, vectors.layout(8, 16 // shared.slabs.dtype.itemsize)
+    shape, part, own = (slab, DIM), pl.ds(index * slab, slab), (work.slot, work.head)
+
+    def across(ref: Ref) -> Float32[Array, "slab dim"]:
+        return spread(plgpu.load(ref, layout=layout.reduce(0), optimized=False), 1, shape, layout)
+
+    def step(matrix: Array, key: Ref, value: Ref, decay: Array, beta: Array) -> Float32[Array, "slab dim"]:
+        k, v, matrix = across(key), plgpu.load(value, layout=layout.reduce(1), optimized=False), matrix * decay
+        return matrix + spread(beta * (v - (matrix * k).sum(axis=1)), 0, shape, layout) * k
+
+    def carried_row(position: Array, matrix: Array) -> Array:
+        row = lax.rem(position, CHUNK)
+        key = state.keys.at[work.slot, lax.div(work.head, work.shape.group), row]
+        gates = jnp.exp(state.log_decays[*own, row]), state.betas[*own, row]
+        return step(matrix, key, state.values.at[*own, row, part], *gates)
+
+    def own_row(token: Array | int, matrix: Array) -> Array:
+        key, value = shared.qkv.at[4 * token + 1], shared.qkv.at[4 * token + 2, part]
+        matrix = step(matrix, key, value, shared.decays[token], shared.betas[token])
+        shared.out[token, part] = (matrix * across(shared.qkv.at[4 * token])).sum(axis=1)
+        return matrix
+
+    plgpu.barrier_wait(shared.arrived.at[index])
+    matrix = lax.cond(
+        work.start > 0,
+        lambda: plgpu.load(shared.slabs.at[index], layout=layout, optimized=False).astype(jnp.float32),
+        lambda: plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout),
+    )
+    matrix = lax.fori_loop(work.start - carried, work.start, carried_row, matrix)
+    matrix = own_row(0, matrix) if shared.qkv.shape[0] == 4 else lax.fori_loop(0, work.rows, own_row, matrix)
+    vectors.store(Rows(state.matrix.at[own], index * slab + row_numbers(slab, layout)), matrix, layout)

@@ -1,0 +1,149 @@
+"""Prefill's second kernel, the only serial one: a thread block takes half of a head's matrix through a run's chunks.
+
+The matrix stays in `wgmma`'s accumulators with value channels as rows, so it is also the register operand of the next
+product, and tokens are the narrow side of all three products. No result passes between warps.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float16, Float32, Int32
+
+from pallas_kernels.gdn.hopper.keep import keep
+from pallas_kernels.gdn.hopper.plan import BLOCK, Plan, Run, first_position
+from pallas_kernels.gdn.hopper.pointwise import DIM
+from pallas_kernels.gdn.hopper.prepare import Prepared
+from pallas_kernels.gdn.operands import GdnShape
+from pallas_kernels.gdn.state import CHUNK, GdnState
+from pallas_kernels.gdn.tiles import GdnTiles
+from pallas_kernels.mosaic import memory, sync, vectors
+from pallas_kernels.mosaic.accumulators import LAYOUT, multiply_add, spread, zeros
+from pallas_kernels.mosaic.inline import Ref
+
+_HALF, _CHUNKS = DIM // 2, BLOCK // CHUNK
+
+
+class _Shared(NamedTuple):
+    """The first four have a stage for each block in flight."""
+
+    keys_queries: Ref
+    values: Ref
+    solutions: Ref
+    since_start: Ref
+    arrived: Ref
+    out: Ref
+
+
+def scan(
+    shape: GdnShape, prepared: Prepared, qkv: Array, state: GdnState, plan: Plan, tiles: GdnTiles
+) -> tuple[Float16[Array, "blocks value_heads 64 dim"], GdnState]:
+    """The outputs before their norm. A third thread block for each run and head writes the rest of the state."""
+
+    def gdn_scan(prepared: Ref, qkv: Ref, state: Ref, runs: Ref, sources: Ref, out: Ref, shared: _Shared) -> None:
+        index, head, part = (lax.axis_index(name) for name in ("run", "head", "part"))
+        sync.follow_previous_launch()
+        run = Run(*(runs[index, i] for i in range(len(Run._fields))))
+        pl.when((run.end > 0) & (part < 2))(
+            lambda: _scan_run(shape, prepared, state.matrix, out, shared, run, head, part, tiles)
+        )
+        pl.when((run.end > 0) & (part == 2))(lambda: keep(shape, prepared, qkv, sources, state, run, head))
+
+    def operand(count: int, rows: int, columns: int, piece: int) -> pl.MemoryRef:
+        return plgpu.SMEM((count, rows, columns), jnp.float16, transforms=memory.operand_transforms(piece))
+
+    shared = _Shared(
+        operand(tiles.stages, 2 * BLOCK, DIM, tiles.depth),  # Pallas takes no product shallower than a swizzled piece.
+        operand(tiles.stages, BLOCK, _HALF, _HALF),
+        operand(tiles.stages, 2 * BLOCK, CHUNK, CHUNK),
+        plgpu.SMEM((tiles.stages, BLOCK), jnp.float32),
+        plgpu.Barrier(num_arrivals=4, num_barriers=tiles.stages),
+        operand(2, BLOCK, _HALF, _HALF),
+    )
+    refs = jax.tree.map(jax.new_ref, state)
+    out = plgpu.kernel(
+        gdn_scan,
+        out_type=jax.ShapeDtypeStruct(prepared.values.shape, jnp.float16),
+        scratch_types=[shared],
+        grid=(len(plan.runs), 3, shape.value_heads),
+        grid_names=("run", "part", "head"),
+        compiler_params=sync.PARAMS,
+    )(prepared, qkv, refs, plan.runs, plan.sources)
+    return out, jax.tree.map(jax.freeze, refs)
+
+
+def _scan_run(
+    shape: GdnShape,
+    prepared: Ref,
+    matrices: Ref,
+    out: Ref,
+    shared: _Shared,
+    run: Run,
+    head: Int32[Array, ""],
+    part: Int32[Array, ""],
+    tiles: GdnTiles,
+) -> None:
+    base, half = first_position(run.start), pl.ds(part * _HALF, _HALF)
+    first, chunks = lax.div(base + run.origin, BLOCK), pl.cdiv(run.end - base, CHUNK)
+    blocks = pl.cdiv(chunks, _CHUNKS)
+    stored = vectors.Rows(matrices.at[run.slot, head], part * _HALF + vectors.row_numbers(_HALF, LAYOUT))
+
+    def fetch(step: Array) -> None:
+        block, stage = first + step, lax.rem(step, tiles.stages)
+        sources = (
+            prepared.keys_queries.at[block, lax.div(head, shape.group)],
+            prepared.values.at[block, head, :, half],
+            prepared.solutions.at[block, head],
+            prepared.gates.at[block, head, :BLOCK],
+        )
+        for source, target in zip(sources, shared[:4], strict=True):
+            plgpu.copy_gmem_to_smem(source, target.at[stage], shared.arrived.at[stage])
+
+    def one_block(step: Array, matrix: Array) -> Array:
+        stage, turn = lax.rem(step, tiles.stages), step & 1
+
+        def one_chunk(chunk: Array, matrix: Array) -> Array:
+            # The last chunk stays in the carry.
+            pl.when(step * _CHUNKS + chunk == chunks - 1)(lambda: vectors.store(stored, matrix, LAYOUT))
+            return _chunk(shared, stage, turn, chunk, matrix, tiles.depth)
+
+        plgpu.barrier_wait(shared.arrived.at[stage])
+        matrix = lax.fori_loop(0, jnp.minimum(chunks - step * _CHUNKS, _CHUNKS), one_chunk, matrix)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # so that the next block may write the other turn's outputs
+        plgpu.commit_smem()  # every warp has written its outputs, and read this stage
+        plgpu.copy_smem_to_gmem(shared.out.at[turn], out.at[first + step, head, :, half])
+        pl.when(step + tiles.stages < blocks)(lambda: fetch(step + tiles.stages))
+        return matrix
+
+    pl.loop(0, jnp.minimum(blocks, tiles.stages))(fetch)
+    matrix = vectors.load((_HALF, DIM), LAYOUT, stored._replace(where=run.start > 0))
+    lax.fori_loop(0, blocks, one_block, matrix.astype(jnp.float32))
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _chunk(
+    shared: _Shared, stage: Array, turn: Array, chunk: Array, matrix: Float32[Array, "64 dim"], depth: int
+) -> Float32[Array, "64 dim"]:
+    tokens, paired = pl.ds(chunk * CHUNK, CHUNK), pl.ds(chunk * 2 * CHUNK, 2 * CHUNK)
+
+    def read(acc: Ref) -> tuple[Array, Array, Array, Array]:
+        """What the matrix gives for each key and query, and meanwhile all that does not depend on it."""
+        plgpu.wgmma(acc, matrix.astype(jnp.float16), shared.keys_queries.at[stage, paired].transpose((1, 0)))
+        v = plgpu.load(shared.values.at[stage, tokens].transpose((1, 0)), layout=LAYOUT).astype(jnp.float32)
+        since_start = plgpu.load(shared.since_start.at[stage, tokens], layout=LAYOUT.reduce(0), optimized=False)
+        decayed = lax.optimization_barrier(matrix * shared.since_start[stage, chunk * CHUNK + CHUNK - 1])
+        return acc[...], v, spread(since_start, 1, v.shape), decayed
+
+    found, v, since_start, matrix = pl.run_scoped(read, plgpu.ACC((_HALF, 2 * CHUNK), jnp.float32))
+    errors = (v - found[:, :CHUNK] * since_start).astype(jnp.float16)
+    both = jnp.concatenate([zeros(_HALF, CHUNK), found[:, CHUNK:] * since_start], axis=1)
+    both = multiply_add(both, errors, shared.solutions.at[stage, paired].transpose((1, 0))).astype(jnp.float16)
+    updates = jnp.concatenate([both[:, :CHUNK], zeros(_HALF, CHUNK).astype(jnp.float16)], axis=1)[:, :depth]
+
+    def write() -> None:
+        shared.out.at[turn, tokens].transpose((1, 0))[...] = both[:, CHUNK:]
+
+    return multiply_add(matrix, updates, shared.keys_queries.at[stage, pl.ds(chunk * 2 * CHUNK, depth)], write)
