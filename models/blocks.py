@@ -11,17 +11,13 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from models.config import ModelConfig
+from models.config import ModelConfig, MoeConfig
 from pallas_kernels.matmul import Matmul, RowNorm
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Float[Array, "*outputs inputs"]:
-    return jax.random.normal(key, shape, dtype) * shape[-1] ** -0.5
-
-
-def _init_embedding(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
-    return _normal(key, tuple(shape), dtype)
+def _normal(key: Array, shape: tuple[int, ...], dtype: DTypeLike, gain: float) -> Float[Array, "*outputs inputs"]:
+    return jax.random.normal(key, shape, dtype) * (gain * shape[-1] ** -0.5)
 
 
 def add_branch(x: Float[Array, "*rows hidden"], branch: Array, scale: float) -> Float[Array, "*rows hidden"]:
@@ -70,7 +66,12 @@ class Linear(nnx.Module):
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes the primitive modules of one model. Weights are drawn on the device, in their final type."""
+    """Makes the primitive modules of one model. Weights are drawn on the device, in their final type.
+
+    Random attention averages the past, so layer by layer a sequence's tokens grow alike, and a router would send them
+    all to the same experts. In a model with experts, embeddings are therefore drawn large and the mixers' outputs
+    small: tokens stay distinct, and spread over the experts as under a trained router.
+    """
 
     config: ModelConfig
     dtype: DTypeLike
@@ -80,12 +81,20 @@ class Builder:
     def hidden(self) -> int:
         return self.config.hidden
 
-    def matrices(self, *shape: int) -> nnx.Param:
+    @property
+    def _routes(self) -> bool:
+        return any(isinstance(layer.feed_forward, MoeConfig) for layer in self.config.layers)
+
+    def matrices(self, *shape: int, gain: float = 1.0) -> nnx.Param:
         """The last axis is the inputs."""
-        return nnx.Param(_normal(self.rngs.params(), shape, self.dtype))
+        return nnx.Param(_normal(self.rngs.params(), shape, self.dtype, gain))
 
     def linear(self, inputs: int, *parts: int, bias: bool = False) -> Linear:
         return Linear(self.matrices(sum(parts), inputs), parts, bias)
+
+    def mixer_output(self, inputs: int, bias: bool = False) -> Linear:
+        gain = (2 * len(self.config.layers)) ** -0.5 if self._routes else 1.0
+        return Linear(self.matrices(self.hidden, inputs, gain=gain), (self.hidden,), bias)
 
     def norm(self, width: int) -> Norm:
         return Norm(width, self.config.norm_eps, self.dtype, self.config.centered_norms)
@@ -94,5 +103,11 @@ class Builder:
         """One inside a mixer that does not follow the model's others."""
         return Norm(width, eps, self.dtype, centered=False)
 
-    def embedding(self, vocab: int) -> nnx.Embed:
-        return nnx.Embed(vocab, self.hidden, param_dtype=self.dtype, embedding_init=_init_embedding, rngs=self.rngs)
+    def embedding(self, head: bool) -> nnx.Embed:
+        """`head` is whether logits are computed with it."""
+        gain = self.hidden**0.5 if self._routes and not head else 1.0
+
+        def draw(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+            return _normal(key, tuple(shape), dtype, gain)
+
+        return nnx.Embed(self.config.vocab, self.hidden, param_dtype=self.dtype, embedding_init=draw, rngs=self.rngs)

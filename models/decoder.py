@@ -69,9 +69,9 @@ class Vocabulary(nnx.Module):
     """Both ends of the decoder: token ids in, logits out."""
 
     def __init__(self, config: ModelConfig, build: Builder) -> None:
-        self.embedding = build.embedding(config.vocab)
+        self.embedding = build.embedding(head=config.tied)
         self.norm = build.norm(config.hidden)
-        self.head = None if config.tied else build.embedding(config.vocab)
+        self.head = None if config.tied else build.embedding(head=True)
         self.embedding_scale, self.logit_scale = config.embedding_scale, config.logit_scale
 
     def embed(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows hidden"]:

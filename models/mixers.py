@@ -35,7 +35,7 @@ class Attention(nnx.Module):
         self.query_norm = build.norm(config.head_dim) if config.qk_norm else None
         self.key_norm = build.norm(config.head_dim) if config.qk_norm else None
         self.gate = build.linear(build.hidden, queries, bias=config.qkv_bias) if config.output_gate else None
-        self.output = build.linear(queries, build.hidden, bias=config.output_bias)
+        self.output = build.mixer_output(queries, bias=config.output_bias)
 
     @property
     def norm(self) -> HeadNorm | None:
@@ -70,7 +70,7 @@ class Gdn(nnx.Module):
         self.a_log = nnx.Param(jnp.asarray(np.linspace(np.log(1e-3), 0, heads), jnp.float32))
         self.dt_bias = nnx.Param(jnp.zeros(heads, jnp.float32))
         self.norm = build.plain_norm(config.value_dim, build.config.norm_eps)
-        self.output = build.linear(config.outputs, build.hidden)
+        self.output = build.mixer_output(config.outputs)
 
     def project(self, x: Hidden, positions: Int[Array, "*rows"], norm: Norm, matmul: Matmul) -> GdnInputs:
         return GdnInputs(*jnp.split(self.inputs(x, matmul, norm=norm), np.cumsum(self.inputs.parts[:-1]), axis=-1))
@@ -98,7 +98,7 @@ class Mla(nnx.Module):
         self.query_up = build.linear(config.query_rank, config.heads * (config.plain_dim + config.rotary_dim))
         self.key_up = build.matrices(config.heads, config.plain_dim, config.latent)
         self.value_up = build.matrices(config.heads, config.value_dim, config.latent)
-        self.output = build.linear(config.heads * config.value_dim, build.hidden, bias=config.bias)
+        self.output = build.mixer_output(config.heads * config.value_dim, bias=config.bias)
 
     def project(self, x: Hidden, positions: Int[Array, "*rows"], norm: Norm, matmul: Matmul) -> Heads:
         config = self.config
