@@ -14,11 +14,14 @@ route: auto
 
 memory: null # the size of a card that everything must fit, such as 24GiB
 max_tokens: null # the pool's size
+max_requests: null # the most that run at once; a hybrid model has a GDN state for each
 chunk: null # prompt tokens per step: 2048 on a GPU, 512 on a CPU
+closing_call: true # false decodes a prompt's last token in a step of its own
 
 model:
   source: null # a hub id or a folder, in place of the preset
   dtype: null # float32 on a CPU, bfloat16 on a GPU
+  state_dtype: float32 # of GDN states; or float16
 
 cache:
   page_size: 64

@@ -6,6 +6,7 @@ from pathlib import Path
 from experiments.config import Config, ModelChoice, describe_lengths
 from experiments.engines import load_engine
 from models import load_config
+from models.config import GdnConfig
 from pallas_kernels.errors import InputError
 from research.measure.attention import Workload, replay_error, time_attention
 from research.measure.capture import Capture, capture
@@ -26,12 +27,17 @@ def run(config: Config) -> list[Row]:
 
 
 def time_kernel(config: Config) -> Row:
-    """On random data, in the shape of the model's last layer but for what `attention.*` sets."""
-    mixer, asked, lengths = load_config(config.model.name).layers[-1].mixer, config.attention, config.sequence_lengths()
+    """On random data, in the shape of the model's last attention layer but for what `attention.*` sets."""
+    mixers = [layer.mixer for layer in load_config(config.model.name).layers if not isinstance(layer.mixer, GdnConfig)]
+    if not mixers:
+        raise InputError(f"{config.model.name} has no attention layer to time")
+    mixer, asked, lengths = mixers[-1], config.attention, config.sequence_lengths()
     shape = {
         name: getattr(mixer, name) if getattr(asked, name) is None else getattr(asked, name)
         for name in ("heads", "kv_heads", "head_dim", "window")
     }
+    if mixer.latent:
+        shape["latent"] = mixer.latent
     workload = Workload(lengths, rows=asked.rows, **shape)
     timing = time_attention(
         workload, config.cache.format, config.cache.page_size, config.route, config.kernel.tiles, config.seed
@@ -52,7 +58,7 @@ def _capture(config: Config, path: str) -> Capture:
 
 
 def _replay(config: Config, captured: Capture, path: str) -> list[Row]:
-    model = ModelChoice(captured.model, source=None, dtype=None)
+    model = ModelChoice(captured.model, source=None, dtype=None, state_dtype=config.model.state_dtype)
     about = {
         "model": model.name,
         "weights_origin": model.weights_origin,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from experiments.config import Config
-from experiments.engines import memory_plan
+from experiments.engines import describe_states, memory_plan
 from models import load_config
 from research.measure.trace import builtin_trace, read_trace, reserved_tokens
 from research.results import Row
@@ -24,6 +24,7 @@ def run(config: Config) -> list[Row]:
             "kernel": "none",
             "dtype": plan.dtype,
             "kv_bytes_per_token": token_bytes,
+            **describe_states(plan, config.model.state_dtype),
             "budget_bytes": plan.budget.usable,
             "model_bytes": plan.weights,
             "state_bytes": plan.states,

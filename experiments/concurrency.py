@@ -6,10 +6,10 @@ from experiments.config import Config, describe_lengths, doubling
 from experiments.engines import describe, load_engine, require_positions
 from pallas_kernels.errors import InputError
 from research import Engine
-from research.engine.batch import SLOTS
+from research.measure.experts import served_experts
 from research.measure.roofline import roofline_fraction
 from research.measure.serving import time_requests
-from research.measure.step import kv_bytes, step_flops, weight_bytes
+from research.measure.work import step_bytes, step_flops
 from research.results import Row
 
 
@@ -27,9 +27,11 @@ def _measure(engine: Engine, prompts: tuple[int, ...], config: Config) -> Row:
     timing = time_requests(engine, prompts, config.max_new_tokens, seed=config.seed)
     row = {**describe(engine), **describe_lengths(prompts), **dataclasses.asdict(timing)}
     row |= {"chunk": engine.chunk, "max_tokens": engine.max_tokens, "new_tokens": config.max_new_tokens}
-    together = len(prompts) <= SLOTS and config.max_tokens is None  # A smaller pool may not hold them all at once.
+    together = len(prompts) <= engine.max_requests and config.max_tokens is None  # A smaller pool may not hold all.
     if timing.ms_per_step is None or not together:
         return row
     halfway = [prompt + config.max_new_tokens // 2 for prompt in prompts]
-    work = {"bytes": weight_bytes(engine) + kv_bytes(engine, halfway), "flops": step_flops(engine, halfway)}
+    if experts := served_experts(engine, prompts, config.max_new_tokens, config.seed):
+        row["experts_touched"] = experts
+    work = {"bytes": step_bytes(engine, halfway, experts), "flops": step_flops(engine, halfway)}
     return {**row, **work, "roofline_fraction": roofline_fraction(timing.ms_per_step / 1e3, **work)}

@@ -19,6 +19,7 @@ class ModelChoice:
     preset: str
     source: str | None
     dtype: str | None
+    state_dtype: str
 
     @property
     def name(self) -> str:
@@ -84,7 +85,9 @@ class Config:
     route: str
     memory: str | None
     max_tokens: int | None
+    max_requests: int | None
     chunk: int | None
+    closing_call: bool
     model: ModelChoice
     cache: CacheChoice
     kernel: KernelChoice

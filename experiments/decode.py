@@ -6,7 +6,8 @@ from experiments.config import Config, describe_lengths
 from experiments.engines import describe, load_engine
 from research import Engine
 from research.measure.roofline import roofline_fraction
-from research.measure.step import step_flops, time_decode
+from research.measure.step import time_decode
+from research.measure.work import step_flops
 from research.results import Row
 
 
@@ -22,7 +23,7 @@ def measure(engine: Engine, lengths: tuple[int, ...], seed: int) -> Row:
     return {
         **describe(engine),
         **describe_lengths(lengths),
-        **dataclasses.asdict(timing),
+        **{name: value for name, value in dataclasses.asdict(timing).items() if value is not None},
         "bytes": moved,
         "flops": flops,
         "tb_per_s": moved / seconds / 1e12,

@@ -1,12 +1,15 @@
 """The engine that a config describes, and what a row says of it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from experiments.config import Config
 from models import load_config
+from models.config import GdnConfig
 from pallas_kernels.errors import InputError
 from research import Engine, plan_memory
 from research.engine import MemoryPlan
+from research.engine.batch import SLOTS
 from research.engine.settings import Settings
 
 
@@ -18,15 +21,24 @@ def memory_plan(config: Config, memory: str | None) -> MemoryPlan:
         dtype=config.model.dtype,
         memory=memory,
         chunk=config.chunk,
+        state_dtype=config.model.state_dtype,
+        max_requests=config.max_requests,
     )
 
 
 def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
-    """Unless `max_tokens` sets it, the pool holds the sequences of any one workload. What cannot fit loads nothing."""
+    """Unless the config sets them, the pool and the states hold any one workload. What cannot fit loads nothing."""
+    hybrid = any(isinstance(layer.mixer, GdnConfig) for layer in load_config(config.model.name).layers)
+    if workloads and hybrid and config.max_requests is None:
+        config = dataclasses.replace(config, max_requests=min(max(map(len, workloads)), SLOTS))
     max_tokens = config.max_tokens
     if workloads and max_tokens is None:
         plans = [memory_plan(config, memory) for memory in dict.fromkeys([config.memory, None])]
-        pages = max(plan.require(lengths) for plan in plans for lengths in workloads)
+        pages = max(
+            plan.require(sorted(lengths, reverse=True)[: config.max_requests])
+            for plan in plans
+            for lengths in workloads
+        )
         # Small workloads all get the default pool, and so share compiled steps.
         default = min(Settings.DEFAULT_TOKENS, *(plan.largest_context() for plan in plans))
         max_tokens = max(pages * config.cache.page_size, default)
@@ -41,6 +53,9 @@ def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
         tiles=config.kernel.tiles,
         chunk=config.chunk,
         memory=config.memory,
+        state_dtype=config.model.state_dtype,
+        max_requests=config.max_requests,
+        closing_call=config.closing_call,
     )
 
 
@@ -52,9 +67,19 @@ def require_positions(config: Config, length: int) -> None:
 
 def describe(engine: Engine, prefill: bool = False) -> dict[str, object]:
     """`prefill` is for a measurement that runs no decode step."""
-    return {
+    columns: dict[str, object] = {
         "route": engine.route,
         "kernel": engine.prefill_kernel_name if prefill else engine.kernel_name,
         "dtype": engine.dtype,
         "kv_bytes_per_token": engine.kv_bytes_per_token,
     }
+    if gdn := engine.gdn_kernel_name(prefill):
+        columns["gdn_kernel"] = gdn
+    if gdn or not engine.settings.closing_call:
+        columns["closing_call"] = engine.settings.closing_call
+    return columns | describe_states(engine.memory, engine.settings.state_dtype)
+
+
+def describe_states(plan: MemoryPlan, state_dtype: str) -> dict[str, object]:
+    """No column for a model without GDN."""
+    return {"state_dtype": state_dtype, "state_bytes_per_sequence": plan.sequence_bytes} if plan.sequence_bytes else {}

@@ -4,7 +4,8 @@ from experiments.config import Config, describe_lengths, doubling
 from experiments.engines import describe, load_engine, require_positions
 from research import Engine
 from research.measure.roofline import matmul_rate
-from research.measure.serving import prefill_flops, time_requests
+from research.measure.serving import time_requests
+from research.measure.work import prefill_flops
 from research.results import Row
 
 

@@ -1,11 +1,10 @@
 """The input of a step, and how the host lays it out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Bool, Int
 
 from pallas_kernels.attention import Batch
 from research.engine.sampling import Sampling, SamplingRows
@@ -15,7 +14,7 @@ SPAN_ROWS = 16
 PREFILL_ROWS = 512
 """The fewest rows of a prefill step, with its padding, but for one of up to four narrow spans."""
 SLOTS = 256
-"""The most requests that run at once. Each has a slot in the state for its latest token."""
+"""The most requests that run at once. Each has a slot in the state, for its latest token and its GDN states."""
 NO_SLOT = SLOTS
 LATEST = -1
 """Stands for the token last sampled into the span's slot, which the host may not have seen yet."""
@@ -23,15 +22,25 @@ LATEST_UNLESS_END = -2
 """The same, but if that was an end token the device leaves the span out."""
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Consecutive tokens of one sequence. With a slot, the token that follows them is sampled into it."""
 
     tokens: Sequence[int]
     start: int
     pages: Int[np.ndarray, " pages"]
     slot: int = NO_SLOT
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = Sampling()
+    state: int | None = None
+    """The slot of the sequence's GDN states. A hybrid model needs one for every span."""
+    prefill: bool = False
+    """Whether GDN takes the rows in chunks, or else token by token. The two round differently."""
+
+
+class StateRows(NamedTuple):
+    """`Span.state` and `Span.prefill` of a batch's spans. A decode step has None for the second."""
+
+    slots: Int[Array, " spans"]
+    prefill: Bool[Array, " spans"] | None
 
 
 class StepBatch(NamedTuple):
@@ -39,6 +48,7 @@ class StepBatch(NamedTuple):
     spans: Batch
     slots: Int[np.ndarray, " spans"]
     sampling: SamplingRows | None
+    states: StateRows | None = None
 
     @property
     def shape(self) -> tuple[object, ...]:
@@ -55,7 +65,7 @@ def padded_spans(count: int, width: int) -> int:
 def pack(spans: Sequence[Span], width: int, table_pages: int) -> StepBatch:
     """Lengths and pages are only data, so a growing context keeps the batch's shape."""
     count = padded_spans(len(spans), width)
-    spans = [*spans, *[Span((), 0, np.empty(0, np.int32))] * (count - len(spans))]
+    spans = [*spans, *[Span((), 0, np.empty(0, np.int32), state=0)] * (count - len(spans))]
     tokens, tables = np.zeros((count, width), np.int32), np.zeros((count, table_pages), np.int32)
     for i, span in enumerate(spans):
         tokens[i, : len(span.tokens)] = span.tokens
@@ -66,4 +76,14 @@ def pack(spans: Sequence[Span], width: int, table_pages: int) -> StepBatch:
         "rows": np.array([len(span.tokens) for span in spans], np.int32),
     }
     slots = np.array([span.slot for span in spans], np.int32)
-    return StepBatch(tokens, Batch(**fields), slots, SamplingRows.stack([span.sampling for span in spans]))
+    states = None if spans[0].state is None else _state_rows(spans, width)
+    return StepBatch(tokens, Batch(**fields), slots, SamplingRows.stack([span.sampling for span in spans]), states)
+
+
+def _state_rows(spans: Sequence[Span], width: int) -> StateRows:
+    prefill = np.array([span.prefill for span in spans])
+    fields: dict[str, Any] = {
+        "slots": np.array([span.state for span in spans], np.int32),
+        "prefill": prefill if width > 1 or prefill.any() else None,
+    }
+    return StateRows(**fields)

@@ -38,12 +38,17 @@ class Budget:
     gpu: bool
 
 
-def card_budget(size: str | int) -> Budget:
-    """For a card of this size, such as `24GiB` or a number of bytes, whether or not there is one."""
+def parse_size(name: str, size: str | int) -> int:
+    """The bytes in a size such as `24GiB`, or in a number of bytes."""
     match = re.fullmatch(r"(\d+\.?\d*) *([a-z]+)", f"{size} b" if type(size) is int else str(size).strip().lower())
     if not match or match[2] not in _UNITS or not float(match[1]):
-        raise InputError(f"memory cannot be {size!r}; give a size in MiB, GiB, MB or GB, such as 24GiB")
-    total = round(float(match[1]) * _UNITS[match[2]])
+        raise InputError(f"{name} cannot be {size!r}; give a size in MiB, GiB, MB or GB, such as 24GiB")
+    return round(float(match[1]) * _UNITS[match[2]])
+
+
+def card_budget(size: str | int) -> Budget:
+    """For a card of this size, whether or not there is one."""
+    total = parse_size("memory", size)
     return Budget(f"memory={size}", total - _reserve(total), gpu=True)
 
 

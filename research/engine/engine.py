@@ -7,18 +7,21 @@ from functools import partial
 from typing import Any, Self
 
 from models import Model, Tokenizer, load_config, load_model
-from pallas_kernels.attention import Tiles
+from pallas_kernels.attention import Attention, PageLayout, Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
+from pallas_kernels.gdn import Gdn
 from pallas_kernels.matmul import Matmul
-from research.engine.device import claim_device, use_compilation_cache
+from research.engine.checkpoints import copies_per_step
+from research.engine.device import claim_device, parse_size, use_compilation_cache
 from research.engine.loop import Loop
 from research.engine.memory import plan_pool
 from research.engine.pages import pages_for
 from research.engine.request import Answer, Prompt, Request, checked_ids, require_room
 from research.engine.sampling import Sampling, request_key, require_count
-from research.engine.scheduler import Scheduler
+from research.engine.scheduler import Hybrid, Scheduler
 from research.engine.settings import Settings
+from research.engine.states import reserve_host_memory
 from research.engine.step import State, Weights, make_step
 
 
@@ -29,15 +32,28 @@ class Engine:
         self.model, self.settings = model, settings
         self.memory, self.pages = plan_pool(model.config, model.dtype, settings)
         self.table_pages = min(self.pages, pages_for(model.config.max_positions, settings.page_size))
-        self.layouts, self.attentions = settings.layouts(model.config), settings.attentions(model.config)
+        self.layouts, self.mixers = settings.layouts(model.config, model.dtype), settings.mixers(model.config)
+        self._attention = next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
+        self._page_layout = next(layout for layout in self.layouts if isinstance(layout, PageLayout))
         self.weights = Weights.of(model.decoder)
-        self.step = make_step(self.attentions, model.end_tokens, Matmul(self.route))
+        self.step = make_step(self.mixers, model.end_tokens, Matmul(self.route))
         if gpu := claim_device().gpu:
             use_compilation_cache()
         self.chunk = settings.chunk_for(gpu)
-        self.prefill_width = width = self.attentions[0].prefill_width(self.layouts[0])
-        scheduler = partial(Scheduler, self.pages, settings.page_size, self.chunk, settings.prompt_cache, width)
-        self._loop = Loop(scheduler, partial(State.empty, self.layouts, self.pages), self.table_pages)
+        self.prefill_width = self._attention.prefill_width(self._page_layout)
+        hybrid = None
+        if size := self.memory.checkpoint_bytes:
+            hybrid = Hybrid(settings.checkpoints(size), copies_per_step(size), exact=self.route == "reference")
+            if gpu and hybrid.checkpoints:
+                reserve_host_memory(parse_size("checkpoint_memory", settings.checkpoint_memory))
+        scheduler = partial(
+            Scheduler,
+            *(self.pages, settings.page_size, self.chunk, settings.prompt_cache, self.prefill_width),
+            *(self.max_requests, settings.closing_call, hybrid),
+        )
+        self._loop = Loop(
+            scheduler, partial(State.empty, self.layouts, self.pages, self.max_requests), self.table_pages
+        )
 
     @classmethod
     def load(
@@ -54,6 +70,10 @@ class Engine:
         chunk: int | None = None,
         memory: str | int | None = None,
         prompt_cache: bool = Settings.prompt_cache,
+        state_dtype: str = Settings.state_dtype,
+        max_requests: int | None = None,
+        checkpoint_memory: str | int = Settings.checkpoint_memory,
+        closing_call: bool = Settings.closing_call,
     ) -> Self:
         """Loads a preset, a hub id or a folder.
 
@@ -69,11 +89,19 @@ class Engine:
             chunk: The most prompt tokens in one step: by default 2,048 on a GPU and 512 on a CPU.
             memory: The size of a card that the engine must fit, such as `24GiB`.
             prompt_cache: Whether requests share the pages of equal prefixes.
+            state_dtype: Of a hybrid model's GDN states: `float32` or `float16`.
+            max_requests: The most that run at once: by default 256, but for a hybrid model, whose states are
+                allocated with the pool, 16 or as many as fit.
+            checkpoint_memory: The host memory in which the prompt cache keeps a hybrid model's states.
+            closing_call: Whether a prompt's last token rides in its last prefill step. If not, it is decoded.
         """
-        settings = Settings(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed, memory, prompt_cache)
+        settings = Settings(
+            *(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed, memory, prompt_cache),
+            *(state_dtype, max_requests, checkpoint_memory, closing_call),
+        )
         config = load_config(source)
         plan_pool(config, dtype, settings)  # Refuse before gigabytes are read, and claim the card before JAX starts.
-        settings.attentions(config)
+        settings.mixers(config)
         return cls(load_model(source, dtype, seed), settings)
 
     def replace(self, **settings: Any) -> Self:
@@ -94,7 +122,7 @@ class Engine:
 
     @property
     def cache_name(self) -> str:
-        return self.layouts[0].format.name
+        return self._page_layout.format.name
 
     @property
     def page_size(self) -> int:
@@ -105,9 +133,13 @@ class Engine:
         return self.pages * self.page_size
 
     @property
+    def max_requests(self) -> int:
+        return self.memory.slots
+
+    @property
     def route(self) -> str:
         """The route that runs: never `auto`."""
-        return self.attentions[0].route
+        return self._attention.route
 
     @property
     def kernel_name(self) -> str:
@@ -118,10 +150,19 @@ class Engine:
     def prefill_kernel_name(self) -> str:
         return self._kernel_name(self.prefill_width)
 
+    def gdn_kernel_name(self, prefill: bool = False) -> str | None:
+        """None for a model without GDN."""
+        return next((mixer.name_for(prefill) for mixer in self.mixers if isinstance(mixer, Gdn)), None)
+
     @property
     def kv_bytes_per_token(self) -> int:
         """Over all layers and KV heads."""
-        return sum(layout.kv_heads * layout.format.bytes_per_token(layout.head_dim) for layout in self.layouts)
+        return self.memory.page_bytes // self.page_size
+
+    @property
+    def state_bytes_per_sequence(self) -> int:
+        """Over all GDN layers."""
+        return self.memory.sequence_bytes
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -139,8 +180,8 @@ class Engine:
         """The time spent so far on dispatching the first step of each shape."""
         return sum(self._loop.compile_s.values())
 
-    def empty_state(self, pages: int) -> State:
-        return State.empty(self.layouts, pages)
+    def empty_state(self, pages: int, slots: int = 1) -> State:
+        return State.empty(self.layouts, pages, slots)
 
     def generate(
         self,
@@ -218,7 +259,7 @@ class Engine:
         self._loop.restart()
 
     def _kernel_name(self, width: int) -> str:
-        attention, layout = self.attentions[0], self.layouts[0]
+        attention, layout = self._attention, self._page_layout
         unfused = attention.route != "reference" and not attention.fuses_append(layout)
         return attention.name_for(layout, width) + "+xla_append" * unfused
 

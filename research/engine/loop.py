@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from jaxtyping import Array, Int
 
+from research.engine import states
 from research.engine.batch import pack
 from research.engine.request import Request
 from research.engine.scheduler import Plan, Scheduler
@@ -19,7 +20,7 @@ class Loop:
     ) -> None:
         self._new_scheduler, self._new_state, self._table_pages = new_scheduler, new_state, table_pages
         self.requests: dict[Request, None] = {}  # In order of arrival.
-        self.compile_s: dict[object, float] = {}  # By the batch's shape.
+        self.compile_s: dict[object, float] = {}  # By the batch's shape, or the kind of copy.
         self.restart()
 
     def restart(self) -> None:
@@ -56,8 +57,18 @@ class Loop:
 
     def _dispatch(self, step: Step, weights: Weights, plan: Plan) -> Int[Array, " spans"]:
         state = self._state or self._new_state()
+        for checkpoint, slot, page in plan.restores:
+            state = state._replace(pools=self._copy(states.restore, state.pools, slot, page, checkpoint.arrays))
         batch, start = pack(plan.spans, plan.width, self._table_pages), time.perf_counter()
         outputs, self._state = step(weights, state, batch)
         self.compile_s.setdefault(batch.shape, time.perf_counter() - start)
         outputs.tokens.copy_to_host_async()
+        for checkpoint, slot, page in plan.saves:
+            checkpoint.arrays = self._copy(states.save, self._state.pools, slot, page)
         return outputs.tokens
+
+    def _copy[T](self, function: Callable[..., T], *arguments: object) -> T:
+        start = time.perf_counter()
+        result = function(*arguments)
+        self.compile_s.setdefault(function, time.perf_counter() - start)
+        return result

@@ -1,7 +1,6 @@
 """Where the device's memory goes, worked out from shapes before anything is allocated."""
 
 import functools
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -12,17 +11,21 @@ import jax.numpy as jnp
 from flax import nnx
 
 from models import Decoder, ModelConfig, load_config
-from models.config import LayerConfig
+from models.config import FeedForwardConfig, GdnConfig, LayerConfig, MoeConfig
 from models.model import DTYPES
+from pallas_kernels.attention import PageLayout
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat
 from research.engine.batch import PREFILL_ROWS, SLOTS, SPAN_ROWS, padded_spans
+from research.engine.checkpoints import copies_per_step
 from research.engine.device import GIB, MIB, Budget, card_budget, claim_device
 from research.engine.pages import pages_for
 from research.engine.settings import Settings
+from research.engine.states import StateLayout
 
 _LOGIT_COPIES = 6  # The logits and the temporaries of sorting them, for top-k and top-p.
 _WORKSPACE = 64 * MIB  # A GPU's matrix library, and the partial results of attention's splits.
+_EXPERT_PADDING = 64  # The rows that may fill up each expert's last block.
 
 
 class DoesNotFit(InputError):
@@ -36,11 +39,23 @@ class MemoryPlan:
     budget: Budget
     dtype: str
     weights: int
-    states: int
     scratch: int
     page_size: int
     page_bytes: int
     """Over all layers."""
+    sequence_bytes: int
+    """One sequence's GDN states, over all layers."""
+    slots: int
+    """The requests that can run at once. The methods below count a state for each further sequence."""
+
+    @property
+    def states(self) -> int:
+        return 4 * SLOTS + self.slots * self.sequence_bytes
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """A sequence's states and its unfinished page. A model without GDN has no checkpoints."""
+        return self.sequence_bytes and self.sequence_bytes + self.page_bytes
 
     @property
     def fixed(self) -> int:
@@ -52,24 +67,30 @@ class MemoryPlan:
         return max(self.budget.usable - self.fixed, 0) // self.page_bytes
 
     def sequences(self, context: int) -> int:
-        """How many of this length the largest pool holds."""
-        return self.pages // pages_for(context, self.page_size)
+        """How many of this length fit, with their pages and their states."""
+        pages, room = pages_for(context, self.page_size), self.budget.usable - replace(self, slots=0).fixed
+        return min(self.pages // pages, max(room, 0) // (pages * self.page_bytes + self.sequence_bytes))
 
     def largest_context(self, sequences: int = 1) -> int:
-        return self.pages // sequences * self.page_size
+        return self._running(sequences).pages // sequences * self.page_size
 
     def require(self, lengths: Sequence[int]) -> int:
         """The pages that sequences of these lengths take. Raises `DoesNotFit` if there are fewer."""
-        pages = sum(pages_for(length, self.page_size) for length in lengths)
-        if pages <= self.pages:
+        pages, plan = sum(pages_for(length, self.page_size) for length in lengths), self._running(len(lengths))
+        if pages <= plan.pages:
             return pages
         pool, each = pages * self.page_bytes, f" for each of {len(lengths)} sequences" * (len(lengths) > 1)
         need = "1 token needs" if sum(lengths) == 1 else f"{sum(lengths):,} tokens need"
+        states = plan.slots * self.sequence_bytes
+        slots = f"{_size(states)} of states for max_requests={plan.slots}, " * bool(states)
         raise DoesNotFit(
-            f"{need} {self.fixed + pool:,} bytes ({_size(self.weights)} of weights, "
-            f"{_size(pool)} of pages, {_size(self.scratch + self.states)} of scratch), but {self.budget.name} allows "
+            f"{need} {plan.fixed + pool:,} bytes ({_size(self.weights)} of weights, {_size(pool)} of pages, "
+            f"{slots}{_size(self.scratch + plan.states - states)} of scratch), but {self.budget.name} allows "
             f"{self.budget.usable:,}; the largest context that fits is {self.largest_context(len(lengths)):,}{each}"
         )
+
+    def _running(self, sequences: int) -> "MemoryPlan":
+        return replace(self, slots=max(self.slots, sequences))
 
 
 def plan_memory(
@@ -80,9 +101,11 @@ def plan_memory(
     dtype: str | None = None,
     memory: str | int | None = None,
     chunk: int | None = None,
+    state_dtype: str = Settings.state_dtype,
+    max_requests: int | None = None,
 ) -> MemoryPlan:
     """For this device, or for a card of size `memory`. It reads no weights, and JAX's backend need not start."""
-    settings = Settings(cache, page_size, chunk=chunk)
+    settings = Settings(cache, page_size, chunk=chunk, state_dtype=state_dtype, max_requests=max_requests)
     return plan_for(load_config(source), dtype, settings, claim_device() if memory is None else card_budget(memory))
 
 
@@ -91,8 +114,15 @@ def plan_pool(config: ModelConfig, dtype: str | None, settings: Settings) -> tup
     device = plan_for(config, dtype, settings, claim_device())
     plan = device if settings.memory is None else replace(device, budget=card_budget(settings.memory))
     tokens = settings.max_tokens or Settings.DEFAULT_TOKENS
-    if settings.memory is not None and settings.max_tokens is None:
-        most = SLOTS * pages_for(config.max_positions, plan.page_size)  # More than this could never be in use.
+    fill = settings.memory is not None and settings.max_tokens is None
+    if plan.sequence_bytes and settings.max_requests is None:
+        # States take what the pool leaves, or up to half of the room that it is to fill.
+        room = min(plan.pages, device.pages)
+        spare = room // 2 if fill else room - pages_for(tokens, plan.page_size)
+        slots = min(1 + max(spare, 0) * plan.page_bytes // plan.sequence_bytes, Settings.DEFAULT_STATES)
+        plan, device = replace(plan, slots=slots), replace(device, slots=slots)
+    if fill:
+        most = plan.slots * pages_for(config.max_positions, plan.page_size)  # More than this could never be in use.
         card = device.pages if device.budget.gpu else most  # A computer's memory is not ours to fill.
         tokens = max(min(plan.pages, most, card), 1) * plan.page_size
     plan.require([tokens])
@@ -103,19 +133,29 @@ def plan_for(config: ModelConfig, dtype: str | None, settings: Settings, budget:
     dtype = ("bfloat16" if budget.gpu else "float32") if dtype is None else dtype
     if dtype not in DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
-    sizes, itemsize = _weight_sizes(config), jnp.dtype(dtype).itemsize
+    weights, layouts = _weight_shapes(config, dtype), settings.layouts(config, dtype)
+    sizes = [weight.size * weight.dtype.itemsize for weight in weights]
     # XLA tunes a matrix product on operands of its own, and a weight is drawn or read in 32 bits, then converted.
     step = step_scratch(config, settings.chunk_for(budget.gpu), settings.page_size)
-    scratch = max(step + max(sizes) * itemsize, max(sizes) * 4) + _WORKSPACE * budget.gpu
-    page_bytes = sum(layout.page_bytes for layout in settings.layouts(config))
-    return MemoryPlan(budget, dtype, sum(sizes) * itemsize, 4 * SLOTS, scratch, settings.page_size, page_bytes)
+    scratch = max(step + max(sizes), max(weight.size for weight in weights) * 4) + _WORKSPACE * budget.gpu
+    page_bytes = sum(layout.page_bytes for layout in layouts if isinstance(layout, PageLayout))
+    sequence_bytes = sum(layout.slot_bytes for layout in layouts if isinstance(layout, StateLayout))
+    slots = int(settings.max_requests or (1 if sequence_bytes else SLOTS))
+    plan = MemoryPlan(budget, dtype, sum(sizes), scratch, settings.page_size, page_bytes, sequence_bytes, slots)
+    if not settings.checkpoints(size := plan.checkpoint_bytes):
+        return plan
+    # The checkpoints of two steps are in transit at once, and a step's last prompt may bring both a restore and a save.
+    return replace(plan, scratch=scratch + 2 * (copies_per_step(size) + 1) * size)
 
 
 def step_scratch(config: ModelConfig, chunk: int, page_size: int) -> int:
     """A bound on the temporaries, inputs and outputs of the largest step, counted in 32 bits."""
     prefill = padded_spans(pages_for(max(chunk, PREFILL_ROWS), SPAN_ROWS), SPAN_ROWS)  # No wider span has more rows.
     spans, rows = max(prefill, SLOTS), prefill * SPAN_ROWS
-    layer = 3 * max(_heads_width(layer) + layer.feed_forward.width for layer in config.layers) * rows
+    layer = max(
+        3 * _heads_width(layer) * rows + _feed_forward_values(layer.feed_forward, config.hidden, rows)
+        for layer in config.layers
+    )
     layer += 2 * max(map(_heads_width, config.layers)) * spans * SPAN_ROWS  # The reference route pads every span.
     sampling = spans * config.vocab * _LOGIT_COPIES
     tables = spans * pages_for(config.max_positions, page_size)
@@ -123,20 +163,27 @@ def step_scratch(config: ModelConfig, chunk: int, page_size: int) -> int:
 
 
 def _heads_width(layer: LayerConfig) -> int:
-    return (layer.mixer.heads + 2 * layer.mixer.kv_heads) * layer.mixer.head_dim
+    if isinstance(mixer := layer.mixer, GdnConfig):
+        return mixer.channels + mixer.outputs
+    return (mixer.heads + 2 * mixer.kv_heads) * mixer.head_dim
+
+
+def _feed_forward_values(config: FeedForwardConfig | MoeConfig, hidden: int, rows: int) -> int:
+    if isinstance(config, FeedForwardConfig):
+        return 3 * config.width * rows
+    # Each choice of an expert has its input, its activations and its result, and is ranked among the others.
+    choices = rows * config.top
+    grouped = (choices + config.experts * _EXPERT_PADDING) * (2 * hidden + 3 * config.width)
+    return grouped + 2 * choices * config.experts + 3 * config.shared_width * rows
 
 
 @functools.cache
-def _weight_sizes(config: ModelConfig) -> list[int]:
-    """The values in each weight. Only one layer of each kind is traced, since tracing all takes seconds."""
-
-    def sizes(module: nnx.Module) -> list[int]:
-        return [math.prod(leaf.shape) for leaf in jax.tree.leaves(module)]
-
+def _weight_shapes(config: ModelConfig, dtype: str) -> list[jax.ShapeDtypeStruct]:
+    """Only one layer of each kind is traced, since tracing all takes seconds."""
     counts = Counter(config.layers)
-    decoder = nnx.eval_shape(lambda: Decoder(replace(config, layers=tuple(counts)), jnp.float32, nnx.Rngs(0)))
+    decoder = nnx.eval_shape(lambda: Decoder(replace(config, layers=tuple(counts)), jnp.dtype(dtype), nnx.Rngs(0)))
     layers = zip(decoder.layers, counts.values(), strict=True)
-    return sizes(decoder.vocabulary) + [size for layer, count in layers for size in sizes(layer) * count]
+    return jax.tree.leaves([decoder.vocabulary, *([layer] * count for layer, count in layers)])
 
 
 def _size(count: int) -> str:

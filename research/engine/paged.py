@@ -1,4 +1,4 @@
-"""The context that layers run in during a step: attention goes through the pages.
+"""The context that layers run in during a step: attention goes through the pages, and GDN through its states.
 
 XLA picks its loops, and so its rounding, by shape, and one last bit can flip a quantized code. So on the reference
 route everything runs in loops over tiles of one fixed shape, and a row's bits do not depend on the batch around it.
@@ -12,58 +12,78 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from models.config import AttentionConfig
+from models.config import AttentionConfig, GdnConfig, MlaConfig
 from models.context import Queries
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
+from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnState
 from pallas_kernels.matmul import Matmul
 from research.engine.batch import SPAN_ROWS
+
+type Mixer = Attention | Gdn
+"""The operation behind one layer's mixer."""
+type _Carry = tuple[Queries, PagedCache, Heads | None]
 
 
 @dataclass(frozen=True)
 class Paged:
-    batch: Batch
+    batch: Batch | GdnBatch
     width: int
-    attention: Attention
+    mixer: Mixer
     matmul: Matmul
 
     @property
     def positions(self) -> Int[Array, "spans width"]:
         return self.batch.starts[:, None] + jnp.arange(self.width)
 
+    @property
+    def live(self) -> Bool[Array, "spans width"]:
+        return jnp.arange(self.width) < self.batch.rows[:, None]
+
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
         return function(*arrays)
 
     def attend(
-        self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
+        self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> tuple[Queries, PagedCache]:
-        q, cache = self.attention.ingest(heads, norm, state, self.batch)
-        return self.attention(q, cache, self.batch, scale=config.scale, window=config.window), cache
+        assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
+        q, cache = self.mixer.ingest(heads, norm, state, self.batch)
+        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window), cache
+
+    def recur(
+        self, config: GdnConfig, params: GdnParams, inputs: GdnInputs, state: GdnState
+    ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+        assert isinstance(self.mixer, Gdn) and isinstance(self.batch, GdnBatch)
+        return self.mixer(params, inputs, state, self.batch)
 
 
 class Invariant(Paged):
-    """The same, 16 rows at a time. The spans of one sequence must come in order."""
+    """The same, 16 rows at a time, as GDN's reference works of itself. The spans of one sequence must come in order."""
 
     def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
-        return in_tiles(function, jnp.arange(self.width) < self.batch.rows[:, None], arrays)
+        return in_tiles(function, self.live, arrays)
 
     def attend(
-        self, config: AttentionConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
+        self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> tuple[Queries, PagedCache]:
         count = len(heads.vectors)
         room = max(count, 2)
         rows = jax.tree.map(lambda x: _pad(x, room, SPAN_ROWS), heads)
         spans = jax.tree.map(lambda x: _pad(x, room), self.batch)
 
-        def one_span(i: Int[Array, ""], carry: tuple[Queries, PagedCache]) -> tuple[Queries, PagedCache]:
-            out, cache = carry
-            span, heads = _slice((spans, rows), i, 1)
-            part, cache = Paged(span, SPAN_ROWS, self.attention, self.matmul).attend(config, heads, norm, cache)
-            return _update(out, part, i), cache
+        def ahead(i: Int[Array, ""] | int) -> Heads | None:
+            """Fused with the slice of its span, partial RoPE rounds by the batch's size. So it is cut a turn early."""
+            return _slice(rows, i, 1) if config.rotary_dim else None
 
-        empty = jnp.zeros_like(rows.vectors[:, :, : config.heads])
-        out, cache = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state))
+        def one_span(i: Int[Array, ""], carry: _Carry) -> _Carry:
+            out, cache, heads = carry
+            span, heads = _slice(spans, i, 1), heads or _slice(rows, i, 1)
+            part, cache = Paged(span, SPAN_ROWS, self.mixer, self.matmul).attend(config, heads, norm, cache)
+            return _update(out, part, i), cache, ahead(i + 1)
+
+        empty = jnp.zeros_like(rows.vectors[:, :, : config.heads, : state.layout.value_dim])
+        out, cache, _ = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state, ahead(0)))
         return out[:count, : self.width], cache
 
 

@@ -64,7 +64,7 @@ class Answer:
     finish: Finish | None
     """None while the request is unfinished."""
     cached_tokens: int = field(default=0, compare=False)
-    """Prompt tokens whose pages came from the prompt cache."""
+    """Prompt tokens that came from the prompt cache."""
     preemptions: int = field(default=0, compare=False)
     """How often it gave up its pages to an older request, and was recomputed."""
 

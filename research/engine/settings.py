@@ -4,10 +4,16 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from models import ModelConfig
-from pallas_kernels.attention import Attention, PageLayout, Tiles, select_attention
+from models.config import AttentionConfig, GdnConfig, MlaConfig
+from pallas_kernels.attention import PageLayout, Tiles, select_attention
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
+from pallas_kernels.gdn import select_gdn
+from research.engine.batch import SLOTS
+from research.engine.device import parse_size
+from research.engine.paged import Mixer
 from research.engine.sampling import require_count
+from research.engine.states import STATE_DTYPES, Layout, StateLayout
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,7 @@ class Settings:
     """See `Engine.load`."""
 
     DEFAULT_TOKENS: ClassVar[int] = 8192
+    DEFAULT_STATES: ClassVar[int] = 16
 
     cache: str | CacheFormat = "bf16"
     page_size: int = 64
@@ -25,27 +32,59 @@ class Settings:
     seed: int = 0
     memory: str | int | None = None
     prompt_cache: bool = True
+    state_dtype: str = "float32"
+    max_requests: int | None = None
+    checkpoint_memory: str | int = "4GiB"
+    closing_call: bool = True
 
     def __post_init__(self) -> None:
         require_count("page_size", self.page_size)
         object.__setattr__(self, "page_size", int(self.page_size))  # It may be one of numpy's.
         require_count("seed", self.seed, least=0)
-        for name in ("max_tokens", "chunk"):
+        for name in ("max_tokens", "chunk", "max_requests"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        if not isinstance(self.prompt_cache, bool):
-            raise InputError(f"prompt_cache must be True or False, not {self.prompt_cache!r}")
+        if (self.max_requests or 0) > SLOTS:
+            raise InputError(f"max_requests cannot be {self.max_requests}; a step runs 1 to {SLOTS} requests")
+        for name in ("prompt_cache", "closing_call"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if not isinstance(self.state_dtype, str) or self.state_dtype not in STATE_DTYPES:
+            raise InputError(f"unknown state_dtype {self.state_dtype!r}; choose from {', '.join(STATE_DTYPES)}")
+        parse_size("checkpoint_memory", self.checkpoint_memory)
 
     def chunk_for(self, gpu: bool) -> int:
         return self.chunk or (2048 if gpu else 512)
 
-    def layouts(self, config: ModelConfig) -> list[PageLayout]:
-        cache, mixers = get_format(self.cache), [layer.mixer for layer in config.layers]
-        return [PageLayout(cache, mixer.kv_heads, mixer.head_dim, self.page_size) for mixer in mixers]
+    def checkpoints(self, checkpoint_bytes: int) -> int:
+        """How many the host keeps."""
+        if not (self.prompt_cache and checkpoint_bytes):
+            return 0
+        if count := parse_size("checkpoint_memory", self.checkpoint_memory) // checkpoint_bytes:
+            return count
+        raise InputError(
+            f"checkpoint_memory={self.checkpoint_memory} holds no checkpoint of {checkpoint_bytes:,} bytes; "
+            "raise it, or give prompt_cache=False"
+        )
 
-    def attentions(self, config: ModelConfig) -> list[Attention]:
-        """Each layer's attention function. Refuses what the route cannot serve, and starts JAX's backend."""
+    def layouts(self, config: ModelConfig, dtype: str) -> list[Layout]:
+        """Of each layer's pages or state."""
+        mixers = [layer.mixer for layer in config.layers]
+        if all(isinstance(mixer, GdnConfig) for mixer in mixers):
+            raise InputError(f"all {len(mixers)} layers are GDN, and the engine needs one with attention to page")
         return [
-            select_attention(self.route, layout, layer.mixer.heads, tiles=self.tiles)
-            for layout, layer in zip(self.layouts(config), config.layers, strict=True)
+            StateLayout(mixer, self.state_dtype, dtype) if isinstance(mixer, GdnConfig) else self._pages(mixer)
+            for mixer in mixers
         ]
+
+    def mixers(self, config: ModelConfig) -> list[Mixer]:
+        """Each layer's operation. Refuses what the route cannot serve, and starts JAX's backend."""
+        return [
+            select_gdn(self.route, mixer)
+            if isinstance(mixer, GdnConfig)
+            else select_attention(self.route, self._pages(mixer), mixer.heads, tiles=self.tiles)
+            for mixer in (layer.mixer for layer in config.layers)
+        ]
+
+    def _pages(self, mixer: AttentionConfig | MlaConfig) -> PageLayout:
+        return PageLayout(get_format(self.cache), mixer.kv_heads, mixer.head_dim, self.page_size, mixer.latent)

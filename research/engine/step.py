@@ -11,11 +11,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from models import Decoder
-from pallas_kernels.attention import Attention, Batch, PagedCache, PageLayout
+from pallas_kernels.attention import Batch
+from pallas_kernels.errors import InputError
+from pallas_kernels.gdn import Gdn, GdnBatch, GdnState
 from pallas_kernels.matmul import XLA, Matmul
 from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
-from research.engine.paged import Invariant, Paged, in_tiles
+from research.engine.paged import Invariant, Mixer, Paged, in_tiles
 from research.engine.sampling import sample
+from research.engine.states import Layout, Pool, empty_pool, pin
 
 
 @jax.tree_util.register_dataclass
@@ -47,16 +50,17 @@ class Weights(NamedTuple):
 class State(NamedTuple):
     """Donated to each step: use only the state that the step returns."""
 
-    pools: tuple[PagedCache, ...]
+    pools: tuple[Pool, ...]
     latest: Int[Array, " slots"]
 
     @classmethod
-    def of(cls, pools: Iterable[PagedCache]) -> Self:
-        return cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32))
+    def of(cls, pools: Iterable[Pool]) -> Self:
+        state = cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32))
+        return pin(state) if any(isinstance(pool, GdnState) for pool in state.pools) else state
 
     @classmethod
-    def empty(cls, layouts: Iterable[PageLayout], pages: int) -> Self:
-        return cls.of(PagedCache.empty(layout, pages) for layout in layouts)
+    def empty(cls, layouts: Iterable[Layout], pages: int, slots: int = 1) -> Self:
+        return cls.of(empty_pool(layout, pages, slots) for layout in layouts)
 
 
 class Outputs(NamedTuple):
@@ -64,37 +68,49 @@ class Outputs(NamedTuple):
     """The token that follows each span that has a slot."""
     hidden: Float[Array, "spans width hidden"]
     """The last layer's output."""
+    experts: tuple[Int[Array, ""], ...] = ()
+    """From a step that counts them, the routed experts that each MoE layer touched."""
 
 
 type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]
 
 
-def make_step(attentions: Sequence[Attention], end_tokens: Iterable[int] = (), matmul: Matmul = XLA) -> Step:
-    """A step for a model whose layers use these attention functions.
+def make_step(
+    mixers: Sequence[Mixer], end_tokens: Iterable[int] = (), matmul: Matmul = XLA, count_experts: bool = False
+) -> Step:
+    """A step for a model whose layers use these operations.
 
     On a GPU it is one program with its layers unrolled. On a CPU a launch costs nothing beside a layer's work, while
-    compiling thirty copies of a layer takes long, so there each part is a program that all like layers share.
+    compiling thirty copies of a layer takes long, so there each part is a program that all like layers share. So
+    it is for a step that counts experts, which is never timed.
     """
-    step = functools.partial(_step, tuple(attentions), matmul, tuple(sorted(end_tokens)))
-    return step if jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
+    step = functools.partial(_step, tuple(mixers), matmul, tuple(sorted(end_tokens)), count_experts)
+    return step if count_experts or jax.default_backend() == "cpu" else jax.jit(step, donate_argnums=1)
 
 
 def _step(
-    attentions: tuple[Attention, ...],
+    mixers: tuple[Mixer, ...],
     matmul: Matmul,
     end_tokens: tuple[int, ...],
+    count_experts: bool,
     weights: Weights,
     state: State,
     batch: StepBatch,
 ) -> tuple[Outputs, State]:
+    if batch.states is None and any(isinstance(mixer, Gdn) for mixer in mixers):
+        raise InputError("a hybrid model needs the slot of each span's GDN states; give every Span a `state`")
     x, rows = _embed(end_tokens, weights.vocabulary, state.latest, batch.tokens, batch.slots, batch.spans.rows)
-    batch, pools = batch._replace(spans=batch.spans._replace(rows=rows)), []
-    for attention, layer, pool in zip(attentions, weights.layers, state.pools, strict=True):
-        x, pool = _layer(attention, matmul, layer, pool, x, batch.spans)
+    states, batch = batch.states, batch._replace(spans=batch.spans._replace(rows=rows), states=None)
+    recurrent = states and GdnBatch(states.slots, batch.spans.starts, rows, states.prefill)
+    pools, experts = [], []
+    for mixer, layer, pool in zip(mixers, weights.layers, state.pools, strict=True):
+        x, pool, touched = _layer(mixer, matmul, layer, pool, x, recurrent if isinstance(mixer, Gdn) else batch.spans)
         pools.append(pool)
-    invariant = attentions[0].route == "reference"
+        if count_experts and touched is not None:
+            experts.append(touched)
+    invariant = mixers[0].route == "reference"
     tokens, latest = _choose(invariant, matmul, weights.vocabulary, state.latest, x, batch)
-    return Outputs(tokens, x), State(tuple(pools), latest)
+    return Outputs(tokens, x, tuple(experts)), State(tuple(pools), latest)
 
 
 @jax.jit(static_argnums=0)
@@ -115,15 +131,17 @@ def _embed(
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
 def _layer(
-    attention: Attention,
+    mixer: Mixer,
     matmul: Matmul,
     layer: Flat,
-    pool: PagedCache,
+    pool: Pool,
     x: Float[Array, "spans width hidden"],
-    spans: Batch,
-) -> tuple[Float[Array, "spans width hidden"], PagedCache]:
-    context = Invariant if attention.route == "reference" else Paged
-    return layer.module()(x, pool, context(spans, x.shape[1], attention, matmul))
+    spans: Batch | GdnBatch,
+) -> tuple[Float[Array, "spans width hidden"], Pool, Int[Array, ""] | None]:
+    """Also the experts touched, if it has any. A compiled step that drops the count does not compute it."""
+    context = Invariant if mixer.route == "reference" else Paged
+    x, pool, touched = layer.module().run(x, pool, context(spans, x.shape[1], mixer, matmul))
+    return x, pool, None if isinstance(touched, int) else touched
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)

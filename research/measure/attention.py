@@ -35,6 +35,8 @@ class Workload:
     kv_heads: int = 8
     head_dim: int = 128
     window: int | None = None
+    latent: int | None = None
+    """For MLA, how many of a key's first channels are its value."""
 
     def __post_init__(self) -> None:
         if self.rows < 1:
@@ -51,7 +53,7 @@ class Workload:
     @property
     def flops(self) -> int:
         seen = (min(length - row, self.window or length) for length in self.lengths for row in range(self.rows))
-        return 4 * sum(seen) * self.heads * self.head_dim
+        return 2 * sum(seen) * self.heads * (self.head_dim + (self.latent or self.head_dim))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,9 +99,10 @@ def time_attention(
     """Device time per call, rotations and merge included, on random normal data in shuffled pages.
 
     One compiled chain feeds each call's output to the next as its query, so that no two overlap, and takes its pools in
-    turn. As in a model's step, the chain plans its work once.
+    turn. As in a model's step, the chain plans its work once. A latent is narrower than a query, so for MLA the time
+    includes one small launch that joins it to the query's rotary channels.
     """
-    layout = PageLayout(get_format(format), workload.kv_heads, workload.head_dim, page_size)
+    layout = PageLayout(get_format(format), workload.kv_heads, workload.head_dim, page_size, workload.latent)
     attend = select_attention(route, layout, workload.heads, tiles)
     problem = _random_problem(workload, layout, seed)
     moved = workload.tokens_read * layout.page_bytes // page_size
@@ -114,7 +117,8 @@ def time_attention(
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
         def call(q: Array, number: int) -> Array:
-            return attend(q, caches[number % copies], batch, scale=problem.scale, window=problem.window)
+            out = attend(q, caches[number % copies], batch, scale=problem.scale, window=problem.window)
+            return jnp.concatenate([out, q[..., layout.latent :]], axis=-1) if layout.latent else out
 
         first = call(q, calls - 1)
         return first, lax.fori_loop(0, laps, lambda _, q: functools.reduce(call, range(calls), q), first)
@@ -122,7 +126,7 @@ def time_attention(
     start = time.perf_counter()
     compiled = jax.jit(chain).lower(problem.q, caches, problem.batch).compile()
     compile_s = time.perf_counter() - start
-    error = _sampled_error(problem, compiled(problem.q, caches, problem.batch)[0])
+    error = _sampled_error(problem, compiled(problem.q, caches, problem.batch)[0][..., : layout.value_dim])
     seconds, spread = (
         x / (1 + laps * calls) for x in timing.seconds_per_run(lambda: compiled(problem.q, caches, problem.batch))
     )
@@ -161,12 +165,13 @@ def replay_error(
 ) -> list[LayerError]:
     """Appends each captured layer's keys and values to a pool, and attends to them with its queries."""
     _, tokens, kv_heads, dim = capture.keys.shape
-    layout = PageLayout(get_format(format), kv_heads, dim, page_size)
+    layout = PageLayout(get_format(format), kv_heads, dim, page_size, capture.latent)
     attend = select_attention(route, layout, capture.queries.shape[2], tiles)
     errors, name = [], attend.name_for(layout, capture.queries.shape[1])
     for layer, q, keys, values in zip(capture.layers, capture.queries, capture.keys, capture.values, strict=True):
-        on_device = (jnp.asarray(x[None]) for x in (q, keys, values))
-        problem = Problem.poisoned(layout, *on_device, lengths=(tokens,), scale=capture.scale)
+        queries, stored_keys, own = (jnp.asarray(x[None]) for x in (q, keys, values))
+        own = None if layout.latent else own
+        problem = Problem.poisoned(layout, queries, stored_keys, own, lengths=(tokens,), scale=capture.scale)
         stored, captured = (
             problem.expected(0),
             exact_attention(q, keys.swapaxes(0, 1), values.swapaxes(0, 1), scale=capture.scale),

@@ -14,8 +14,10 @@ import safetensors.numpy
 from jaxtyping import Array, BFloat16, Float
 
 from models import Model
+from models.config import GdnConfig
 from models.context import Cacheless
 from models.decoder import Layer
+from models.mixers import Attention, Mla
 from pallas_kernels.errors import InputError
 
 QUERY_ROWS = 16
@@ -25,14 +27,21 @@ _TENSORS = ("queries", "keys", "values")
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """One sequence, after RoPE. The queries are those of its last 16 tokens."""
+    """One sequence, after RoPE. The queries are those of its last 16 tokens.
+
+    For MLA the queries are absorbed, and the values are the keys' first `latent` channels.
+    """
 
     queries: BFloat16[np.ndarray, "layers 16 heads dim"]
     keys: BFloat16[np.ndarray, "layers tokens kv_heads dim"]
-    values: BFloat16[np.ndarray, "layers tokens kv_heads dim"]
+    values: BFloat16[np.ndarray, "layers tokens kv_heads value_dim"]
     scale: float
     layers: tuple[int, ...]
     model: str
+
+    @property
+    def latent(self) -> int | None:
+        return self.values.shape[3] if self.values.shape[3] < self.keys.shape[3] else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all."""
@@ -71,8 +80,8 @@ class Capture:
         except (safetensors.SafetensorError, OSError, KeyError, json.JSONDecodeError) as error:
             raise InputError(f"{name} is not a whole capture file: {error}") from None
         if not (
-            q.ndim == k.ndim == 4
-            and k.shape == v.shape
+            q.ndim == k.ndim == v.ndim == 4
+            and (k.shape == v.shape or np.array_equal(k[..., : v.shape[3]], v))
             and (len(layers), len(layers), QUERY_ROWS, k.shape[3]) == (len(q), len(k), q.shape[1], q.shape[3])
         ):
             raise InputError(f"{name} has shapes that disagree: queries {q.shape}, keys {k.shape}, values {v.shape}")
@@ -80,12 +89,17 @@ class Capture:
 
 
 def capture(model: Model, ids: Sequence[int] | np.ndarray, layers: Sequence[int] | None = None) -> Capture:
-    """Runs the model on `ids` with no cache. By default it keeps the first, the middle and the last layer."""
+    """Runs the model on `ids` with no cache. By default it keeps the first, the middle and the last that attend."""
     config, tokens = model.config, np.asarray(ids)
     count = len(config.layers)
-    chosen = sorted({0, count // 2, count - 1} if layers is None else set(layers))
+    mixers = {i: layer.mixer for i, layer in enumerate(config.layers) if not isinstance(layer.mixer, GdnConfig)}
+    if not (attending := list(mixers)):
+        raise InputError(f"{model.name} has no attention layer to capture")
+    chosen = sorted({attending[i] for i in (0, len(attending) // 2, -1)} if layers is None else set(layers))
     if not chosen or chosen[0] < 0 or chosen[-1] >= count:
         raise InputError(f"cannot capture layers {chosen}; {model.name} has layers 0 to {count - 1}")
+    if recurrent := [index for index in chosen if index not in mixers]:
+        raise InputError(f"layer {recurrent[0]} is GDN and has no keys to capture; choose from {attending}")
     if tokens.ndim != 1 or len(tokens) < QUERY_ROWS or tokens.dtype.kind not in "iu":
         raise InputError(f"a capture needs one run of {QUERY_ROWS} token ids or more; got shape {tokens.shape}")
     if (outside := tokens[(tokens < 0) | (tokens >= config.vocab)]).size:
@@ -93,18 +107,24 @@ def capture(model: Model, ids: Sequence[int] | np.ndarray, layers: Sequence[int]
 
     x, kept = model.decoder.vocabulary.embed(jnp.asarray(tokens)[None]), []
     for index in range(chosen[-1] + 1):
-        x, (q, k, v) = _run_layer(model.decoder.layers[index], x)
-        if index in chosen:
+        x, heads = _run_layer(model.decoder.layers[index], x)
+        if heads and index in chosen:
+            q, k, v = heads
             kept.append((q[0, -QUERY_ROWS:], k[0], v[0]))
     queries, keys, values = (np.stack(arrays).astype(jnp.bfloat16) for arrays in zip(*kept, strict=True))
-    scale = config.layers[chosen[0]].mixer.scale
+    scale = mixers[chosen[0]].scale
     return Capture(queries, keys, values, scale, tuple(map(int, chosen)), model.name)
 
 
 @jax.jit
 def _run_layer(
     layer: Layer, x: Float[Array, "1 tokens hidden"]
-) -> tuple[Float[Array, "1 tokens hidden"], tuple[Array, Array, Array]]:
+) -> tuple[Float[Array, "1 tokens hidden"], tuple[Array, Array, Array] | None]:
     context = Cacheless(jnp.arange(x.shape[1])[None])
-    heads = layer.project(x, context.positions).split(layer.mixer.config.kv_heads, layer.mixer.norm)
+    projected, mixer, heads = layer.project(x, context.positions), layer.mixer, None
+    if isinstance(mixer, Attention):
+        heads = projected.split(mixer.config.kv_heads, mixer.norm)
+    elif isinstance(mixer, Mla):
+        q, keys = projected.split_latent(mixer.config.latent)
+        heads = q, keys, keys[..., : mixer.config.latent]
     return layer(x, None, context)[0], heads

@@ -43,7 +43,7 @@ class Baseline:
 
 
 def measure_baseline(engine: Engine, windows: Windows, progress: Progress | None = None) -> Baseline:
-    """Runs the engine's model with `cache=f32`. One baseline serves every format on the same weights."""
+    """Runs the engine's model with `cache=f32` and float32 states. It serves every format on the same weights."""
     windows = _checked(windows, engine.model.config.vocab)
     engine = unquantized(engine, windows.shape[1])
     return Baseline(engine, windows, [hidden_states(engine, window, progress) for window in windows])
@@ -51,14 +51,14 @@ def measure_baseline(engine: Engine, windows: Windows, progress: Progress | None
 
 def unquantized(engine: Engine, window: int) -> Engine:
     """The baseline's engine. Its pool is for one window: that of a packed format might not fit in 32 bits."""
-    return engine.replace(cache="f32", tiles=None, max_tokens=window)
+    return engine.replace(cache="f32", tiles=None, max_tokens=window, state_dtype="float32", max_requests=1)
 
 
 def measure_quality(engine: Engine, baseline: Baseline, progress: Progress | None = None) -> Quality:
     """Scores the baseline's windows with the engine's cache."""
     if engine.model is not baseline.engine.model:
         raise InputError("the baseline is of other weights; make the engines of one comparison with Engine.replace")
-    is_baseline = (engine.layouts, engine.attentions) == (baseline.engine.layouts, baseline.engine.attentions)
+    is_baseline = (engine.layouts, engine.mixers) == (baseline.engine.layouts, baseline.engine.mixers)
     sums = np.zeros(4)
     for window, expected in zip(baseline.windows, baseline.hidden, strict=True):
         hidden = expected if is_baseline else hidden_states(engine, window, progress)
@@ -80,9 +80,12 @@ def hidden_states(
     """The last layer's output for one sequence, prefilled in chunks into a pool of its own."""
     pages = np.arange(pages_for(len(ids), engine.page_size), dtype=np.int32)
     state, chunks, width = engine.empty_state(len(pages)), [], engine.prefill_width
+    slot = 0 if engine.state_bytes_per_sequence else None
     for first in range(0, len(ids), PREFILL_ROWS):
         last = min(first + PREFILL_ROWS, len(ids))
-        spans = [Span(ids[i : i + width].tolist(), i, pages) for i in range(first, last, width)]
+        spans = [
+            Span(ids[i : i + width].tolist(), i, pages, state=slot, prefill=True) for i in range(first, last, width)
+        ]
         outputs, state = engine.step(engine.weights, state, pack(spans, width, len(pages)))
         chunks.append(np.asarray(outputs.hidden).reshape(-1, engine.model.config.hidden)[: last - first])
         if progress:

@@ -78,17 +78,6 @@ def time_requests(
     )
 
 
-def prefill_flops(engine: Engine, length: int) -> int:
-    """Every row through the layers' matrices and causal attention, and the last row through the output head."""
-    config = engine.model.config
-    matrices = sum(leaf.size for leaf in jax.tree.leaves(engine.weights.layers) if leaf.ndim > 1)
-    flops = 2 * length * matrices + 2 * config.vocab * config.hidden
-    for mixer in (layer.mixer for layer in config.layers):
-        seen = np.minimum(np.arange(1, length + 1), mixer.window or length)
-        flops += 4 * mixer.heads * mixer.head_dim * int(seen.sum())
-    return flops
-
-
 def _serve(
     engine: Engine, prompts: Sequence[np.ndarray], limits: Sequence[int], tokens: int
 ) -> dict[Request, list[float]]:

@@ -11,13 +11,26 @@ BASELINE = "bf16"
 
 # What a row was measured with. Those that differ between rows get a column, and the others a line above the table.
 _SETTINGS = [
-    *("model", "weights_origin", "dtype", "device", "memory", "route", "page_size", "data", "window", "windows"),
-    *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "sliding_window"),
-    *("block", "stages", "warpgroups", "ctas", "split", "chunk", "max_tokens"),
+    *(
+        "model",
+        "weights_origin",
+        "dtype",
+        "state_dtype",
+        "device",
+        "memory",
+        "route",
+        "page_size",
+        "data",
+        "window",
+        "windows",
+    ),
+    *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
+    *("block", "stages", "warpgroups", "ctas", "split", "chunk", "closing_call", "max_tokens"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
 ]
 _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "kv_bytes_per_token": ("bytes/token", "{:,.0f}".format),
+    "state_bytes_per_sequence": ("state bytes", "{:,.0f}".format),
     "perplexity": ("perplexity", "{:.3f}".format),
     "kl": ("KL (nats)", "{:.6f}".format),
     "top1_agreement": ("top-1", "{:.1%}".format),
@@ -29,6 +42,7 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "tokens_per_s": ("tokens/s", "{:,.1f}".format),
     "prompt_tokens_per_s": ("prompt tokens/s", "{:,.0f}".format),
     "rate_over_equal": ("vs equal", "{:.1%}".format),
+    "experts_touched": ("experts", "{:.1f}".format),
     "tb_per_s": ("TB/s", "{:.3f}".format),
     "roofline_fraction": ("roofline", "{:.0%}".format),
     "matmul_fraction": ("matmul ceiling", "{:.0%}".format),

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 from omegaconf import OmegaConf
 
-from experiments import compare, concurrency
+from experiments import compare
 from pallas_kernels.attention import Attention
 from pallas_kernels.formats import FORMATS
 from research import Engine
@@ -137,9 +137,8 @@ def test_a_row_names_the_kernel_that_ran(decodelab, monkeypatch, experiment, ker
     assert list(decodelab(f"experiment={experiment}", "context=32").rows["kernel"]) == [kernel]
 
 
-def test_requests_that_cannot_all_run_at_once_get_no_roofline(decodelab, monkeypatch):
-    monkeypatch.setattr(concurrency, "SLOTS", 1)
-    rows = decodelab("experiment=concurrency", "batch=2", "context=8", "max_new_tokens=4").rows
+def test_requests_that_cannot_all_run_at_once_get_no_roofline(decodelab):
+    rows = decodelab("experiment=concurrency", "max_requests=1", "batch=2", "context=8", "max_new_tokens=4").rows
     assert list(rows["roofline_fraction"].notna()) == [True, False]
 
 

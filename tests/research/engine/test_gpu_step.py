@@ -1,5 +1,8 @@
 """The step as a GPU runs it: one program, whole matrices, the Hopper kernel."""
 
+import functools
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +30,15 @@ def gpu_step(attentions, monkeypatch):
         return make_step(attentions, end_tokens=[257])
 
 
+@functools.cache
+def shapes_of(preset):
+    """A preset's weights as shapes. Only one layer of each kind is traced."""
+    config = PRESETS[preset].config
+    kinds = tuple(dict.fromkeys(config.layers))
+    weights = Weights.of(nnx.eval_shape(lambda: Decoder(replace(config, layers=kinds), jnp.bfloat16, nnx.Rngs(0))))
+    return weights._replace(layers=tuple(weights.layers[kinds.index(layer)] for layer in config.layers))
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize(("cache", "width", "temperature"), [("bf16", 1, 0.0), ("rot4", 128, 1.0)])
 def test_llama31_8b_at_131072_lowers_one_layer_and_donates_every_pool(cache, width, temperature, monkeypatch):
@@ -38,6 +50,27 @@ def test_llama31_8b_at_131072_lowers_one_layer_and_donates_every_pool(cache, wid
     text = step.trace(weights, state, pack([span], width, pages)).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
     assert (text.count("func.func private @_layer"), text.count("call @_layer(")) == (1, layers)
+    assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("preset", "cache"), [("qwen38_27b", "rk8v4"), ("qwen36_35b_a3b", "bf16"), ("glm47_flash", "rot4")]
+)
+@pytest.mark.parametrize("prefill", [False, True], ids=["decode", "prefill"])
+def test_hybrid_moe_and_mla_presets_lower_each_kind_of_layer_once_and_donate_all_state(
+    preset, cache, prefill, monkeypatch
+):
+    monkeypatch.setattr(routes, "on_hopper", lambda: True)
+    config, settings, pages = PRESETS[preset].config, Settings(cache, route="hopper"), 2048
+    layouts, mixers = settings.layouts(config, "bfloat16"), settings.mixers(config)
+    state = jax.eval_shape(lambda: State.empty(layouts, pages, slots=4))
+    width, slot = mixers[-1].prefill_width(layouts[-1]) if prefill else 1, None if preset == "glm47_flash" else 3
+    span = Span([LATEST] * width, 131072 - width, np.arange(pages), 0, state=slot, prefill=prefill)
+    traced = gpu_step(mixers, monkeypatch).trace(shapes_of(preset), state, pack([span], width, pages))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert {mixer.route for mixer in mixers} == {"hopper"} and "mosaic_gpu" in text
+    assert (text.count("func.func private @_layer"), text.count("call @_layer")) == (2, len(config.layers))
     assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
 
 
@@ -53,7 +86,7 @@ class Untiled(Attention):
 @pytest.fixture
 def untiled(monkeypatch):
     """Engines made from here on take the GPU's path."""
-    monkeypatch.setattr(Settings, "attentions", lambda self, config: [Untiled("hopper")] * len(config.layers))
+    monkeypatch.setattr(Settings, "mixers", lambda self, config: [Untiled("hopper")] * len(config.layers))
     monkeypatch.setattr("research.engine.engine.make_step", lambda attentions, *_: gpu_step(attentions, monkeypatch))
 
 

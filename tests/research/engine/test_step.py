@@ -54,7 +54,7 @@ def test_bits_do_not_depend_on_batch_page_size_or_chunking(tiny_checkpoint, cach
 
 def test_a_layer_updates_its_pool_in_place_and_makes_no_copy(tiny_engine):
     [pool, _], batch = tiny_engine.empty_state(1024).pools, pack([Span([1], 0, np.arange(1))], 1, 32)
-    arguments = tiny_engine.attentions[0], XLA, tiny_engine.weights.layers[0], pool, np.zeros((1, 1, 128), np.float32)
+    arguments = tiny_engine.mixers[0], XLA, tiny_engine.weights.layers[0], pool, np.zeros((1, 1, 128), np.float32)
     memory = _layer.lower(*arguments, batch.spans).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.words.nbytes
     assert memory.temp_size_in_bytes < pool.words.nbytes / 4

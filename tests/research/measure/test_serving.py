@@ -7,7 +7,8 @@ import pytest
 from pallas_kernels.errors import InputError
 from research.engine import loop
 from research.measure import serving
-from research.measure.serving import prefill_flops, time_requests
+from research.measure.serving import time_requests
+from research.measure.work import prefill_flops
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 from pallas_kernels.errors import InputError
 from research import Engine
 from research.measure import step
-from research.measure.step import kv_bytes, time_decode, weight_bytes
+from research.measure.step import time_decode
+from research.measure.work import kv_bytes, weight_bytes
 
 CASES = ("llama_tied", "qwen3_sliding")
 

@@ -1,0 +1,92 @@
+"""The bytes and FLOPs that a step cannot do without. A roofline fraction sets them against the time taken."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from models.config import AttentionConfig, GdnConfig, MlaConfig
+from models.feed_forwards import Moe
+from pallas_kernels.attention import PageLayout
+from research.engine import Engine
+from research.engine.states import StateLayout
+
+
+def weight_bytes(engine: Engine, experts: float | None = None) -> int:
+    """All weights but an untied embedding, of which a step reads only a row per sequence.
+
+    Of each MoE layer's routed experts, it counts as many as `experts`: by default, those of one token.
+    """
+    total = sum(leaf.nbytes for leaf in _read_weights(engine))
+    return total - round(_idle_values(engine, experts) * jnp.dtype(engine.dtype).itemsize)
+
+
+def kv_bytes(engine: Engine, lengths: Sequence[int]) -> int:
+    """The codes and scales of the tokens that each layer sees, without padding."""
+    return sum(
+        layout.token_bytes * _keys_seen(layer.mixer, np.array(lengths))
+        for layer, layout in zip(engine.model.config.layers, engine.layouts, strict=True)
+        if isinstance(layout, PageLayout) and not isinstance(layer.mixer, GdnConfig)
+    )
+
+
+def state_traffic_bytes(engine: Engine, sequences: int) -> int:
+    """A decode step reads and writes each GDN matrix. Of the convolution's rows it writes one and reads the others."""
+    total = 0
+    for layout in engine.layouts:
+        if isinstance(layout, StateLayout):
+            shape = layout.shape
+            total += 2 * shape.outputs * shape.key_dim * jnp.dtype(layout.state_dtype).itemsize
+            total += shape.taps * shape.channels * jnp.dtype(layout.dtype).itemsize
+    return sequences * total
+
+
+def step_bytes(engine: Engine, lengths: Sequence[int], experts: float | None = None) -> int:
+    """Of one decode step."""
+    return weight_bytes(engine, experts) + kv_bytes(engine, lengths) + state_traffic_bytes(engine, len(lengths))
+
+
+def step_flops(engine: Engine, lengths: Sequence[int]) -> int:
+    """Of one decode step: each token through the weights that it uses, and through every mixer."""
+    values = sum(leaf.size for leaf in _read_weights(engine)) - round(_idle_values(engine))
+    return 2 * len(lengths) * values + _mixer_flops(engine, np.array(lengths))
+
+
+def prefill_flops(engine: Engine, length: int) -> int:
+    """Every row through the layers' matrices that it uses and their mixers, and the last through the output head."""
+    config = engine.model.config
+    matrices = sum(leaf.size for leaf in jax.tree.leaves(engine.weights.layers) if leaf.ndim > 1)
+    flops = 2 * length * (matrices - round(_idle_values(engine))) + 2 * config.vocab * config.hidden
+    return flops + _mixer_flops(engine, np.arange(1, length + 1))
+
+
+def _read_weights(engine: Engine) -> list[Array]:
+    vocabulary = engine.model.decoder.vocabulary
+    ends = vocabulary if engine.model.config.tied else [vocabulary.norm, vocabulary.head]
+    return jax.tree.leaves([ends, engine.weights.layers])
+
+
+def _idle_values(engine: Engine, experts: float | None = None) -> float:
+    """The weights of the routed experts beyond so many in each layer."""
+    return sum(
+        (moe.gate_up.size + moe.down.size) * (1 - (experts or moe.config.top) / moe.config.experts)
+        for layer in engine.model.decoder.layers
+        if isinstance(moe := layer.feed_forward, Moe)
+    )
+
+
+def _mixer_flops(engine: Engine, lengths: Int[np.ndarray, " rows"]) -> int:
+    """Of rows that each end a context of this length."""
+    flops = 0
+    for mixer in (layer.mixer for layer in engine.model.config.layers):
+        if isinstance(mixer, GdnConfig):  # The matrix times a key, its update, and the matrix times a query.
+            flops += 6 * mixer.outputs * mixer.key_dim * len(lengths)
+        else:
+            flops += 2 * mixer.heads * (mixer.head_dim + (mixer.latent or mixer.head_dim)) * _keys_seen(mixer, lengths)
+    return flops
+
+
+def _keys_seen(mixer: AttentionConfig | MlaConfig, lengths: Int[np.ndarray, " rows"]) -> int:
+    return int(np.minimum(lengths, mixer.window or lengths).sum())
