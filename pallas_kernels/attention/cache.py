@@ -112,10 +112,15 @@ class PageLayout:
         value_scales_at = scales_at + RECORD * key.scale_count(key_dim)
         return Side(key, key_dim, 0, scales_at), Side(value, self.value_dim, values_at, value_scales_at)
 
+    @property
+    def key_sides(self) -> tuple[Side, ...]:
+        """The sides that store a key's channels, in order."""
+        return self.sides[::-1] if self.latent else self.sides[:1]
+
     def key_parts[T: (Array, np.ndarray)](self, x: T) -> list[tuple[Side, T]]:
-        """The channels of keys or queries, in order, by the side that stores them."""
-        key, value = self.sides
-        return [(value, x[..., : self.latent]), (key, x[..., self.latent :])] if self.latent else [(key, x)]
+        """Each of `key_sides`, with its channels of these keys or queries."""
+        parts = [x[..., : self.latent], x[..., self.latent :]] if self.latent else [x]
+        return list(zip(self.key_sides, parts, strict=True))
 
     def pool_shape(self, pages: int) -> tuple[int, int, int, int]:
         return pages, self.kv_heads, self.page_size // RECORD, self.record_words

@@ -8,7 +8,7 @@ from pallas_kernels.attention import hopper, reference
 from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch
 from pallas_kernels.attention.cache import PagedCache, PageLayout, append
 from pallas_kernels.attention.heads import HeadNorm, Heads
-from pallas_kernels.attention.hopper import ingest, prefill
+from pallas_kernels.attention.hopper import ingest, latent_ingest, prefill
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.routes import resolve_route
@@ -26,12 +26,14 @@ class Attention:
         return {"reference": "xla_paged", "hopper": "mgpu_paged_split"}[self.route]
 
     def name_for(self, layout: PageLayout, width: int) -> str:
-        """The kernel that runs on spans of this width. `name` is that of decode."""
+        """The kernel that runs on spans of this width. `name` is that of decode over keys and values."""
+        if self.route == "hopper" and layout.latent:
+            return "mgpu_latent_split"
         return "mgpu_paged_prefill" if self.route == "hopper" and prefill.serves(layout, width) else self.name
 
     def prefill_width(self, layout: PageLayout) -> int:
         """The span width in which prompts run best."""
-        return prefill.WIDTH if self.name_for(layout, prefill.WIDTH) != self.name else VERIFY_WIDTH
+        return prefill.WIDTH if self.route == "hopper" and prefill.serves(layout, prefill.WIDTH) else VERIFY_WIDTH
 
     def __call__(
         self,
@@ -65,14 +67,18 @@ class Attention:
 
         For a latent cache, `heads` holds the queries and the key as `Heads` describes, and there is no `norm`.
         """
-        if cache.layout.latent and norm:
+        layout, shape = cache.layout, heads.vectors.shape
+        if layout.latent and norm:
             raise InputError("a latent cache takes no norm of whole heads; normalize the latent first, and give None")
-        if self.fuses_append(cache.layout):
-            return ingest.ingest(heads, norm, cache, batch)
-        if cache.layout.latent:
-            q, keys = heads.split_latent(cache.layout.latent)
-            return q, append(cache, keys, None, batch)
-        q, keys, values = heads.split(cache.layout.kv_heads, norm)
+        if (shape[0], shape[-1]) != (len(batch.rows), layout.head_dim):
+            raise InputError(f"heads {shape} need {len(batch.rows)} spans and head dim {layout.head_dim}")
+        if self.fuses_append(layout):
+            return (
+                latent_ingest.ingest(heads, cache, batch) if layout.latent else ingest.ingest(heads, norm, cache, batch)
+            )
+        q, keys, values = (
+            (*heads.split_latent(layout.latent), None) if layout.latent else heads.split(layout.kv_heads, norm)
+        )
         return q, append(cache, keys, values, batch)
 
     def fuses_append(self, layout: PageLayout) -> bool:

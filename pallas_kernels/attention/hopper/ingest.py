@@ -21,14 +21,12 @@ from pallas_kernels.mosaic.inline import Ref
 @functools.cache
 def obstacle(layout: PageLayout) -> str | None:
     """What in this format the kernel cannot do, or None."""
-    if layout.latent:
-        return "a latent cache"
-    for codec in (layout.format.key, layout.format.value):
+    for codec, dim, *_ in layout.sides:
         if codec.transform not in (None, Hadamard()):
             return f"the transform {codec.transform}"
         if codec.bits not in (4, 8, 16, 32):
             return f"{codec.bits}-bit codes"
-        if found := groupwise.obstacle(codec.encode, codec.group_size(layout.head_dim)):
+        if found := groupwise.obstacle(codec.encode, codec.group_size(dim)):
             return f"{found} in {type(codec).__name__}.encode"
     return None
 
@@ -79,7 +77,7 @@ def ingest(
             page, within = lax.div(record, per_page), lax.rem(record, per_page)
             start = (head * per_page + within) * layout.record_words
             pl.when(record >= 0)(
-                lambda: _store(side, x.astype(jnp.float32), pool.at[page], start, token, head < kv_heads)
+                lambda: store_side(side, x.astype(jnp.float32), pool.at[page], start, token, head < kv_heads)
             )
 
         @pl.when(block < query_blocks)
@@ -110,7 +108,7 @@ def ingest(
     return queries, PagedCache(jax.freeze(pool), layout)
 
 
-def _store(
+def store_side(
     side: Side,
     x: Float32[Array, "4 dim"],
     page: Ref,

@@ -17,7 +17,9 @@ from pallas_kernels.mosaic.inline import Ref
 def merge(
     partials: Partials, units: Int32[Array, "units+1 7"], like: jax.ShapeDtypeStruct, *, shape: Shape
 ) -> Float[Array, "spans width heads dim"]:
+    """`like` and `shape.group` may count each head as several narrower ones, which then share its total."""
     spans, width, heads, dim = like.shape
+    runs = shape.layout.value_dim // dim
     # The time goes in waiting for loads, so ask for all the slots that a unit is likely to have at once.
     chunk = 4 * min(-(-shape.workers // (len(units) - 1)) + 1, 17 * 128 // max(dim, 128))
 
@@ -34,7 +36,8 @@ def merge(
             out, peak, total = carry
             slot = step * chunk + rows.row_numbers(chunk)
             vector = (unit.first_slot + jnp.minimum(slot, slots - 1)) * shape.live + column
-            logs = jnp.where(slot < slots, memory.gather(log_totals, vector, rows.PER_ROW), -jnp.inf)
+            whole = lax.div(vector, runs) if runs > 1 else vector
+            logs = jnp.where(slot < slots, memory.gather(log_totals, whole, rows.PER_ROW), -jnp.inf)
             parts = memory.gather(outs, rows.spread(vector * dim, dim) + rows.iota((chunk, dim), 1), rows.LAYOUT)
             turns = [slice(i, i + 4) for i in range(0, chunk, 4)]
             new_peak = peak

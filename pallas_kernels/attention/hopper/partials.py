@@ -5,6 +5,8 @@ base 2 against a per-column `shift` that only moves when a score outgrows it, wh
 cross-warp maximum and the rescaling.
 """
 
+import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
@@ -16,11 +18,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.attention.cache import RECORD, PagedCache
+from pallas_kernels.attention.hopper.operands import Operand
 from pallas_kernels.attention.hopper.plan import Plan, Unit
+from pallas_kernels.attention.hopper.products import Products
 from pallas_kernels.attention.hopper.shape import Shape
 from pallas_kernels.formats import Hadamard
 from pallas_kernels.mosaic import memory, rows, sync
-from pallas_kernels.mosaic.accumulators import LAYOUT, iota, multiply_add, spread, zeros
+from pallas_kernels.mosaic.accumulators import LAYOUT, iota, spread, zeros
 from pallas_kernels.mosaic.inline import Ref, unsigned_divmod
 from pallas_kernels.mosaic.ring import Ring
 
@@ -44,6 +48,8 @@ class _Worker(NamedTuple):
     """What one warpgroup works with."""
 
     shape: Shape
+    products: Products
+    keys: list[Operand]  # one for each part of a key
     scale: float
     window: int | None
     q: Ref
@@ -51,7 +57,7 @@ class _Worker(NamedTuple):
     tables: Ref
     partials: Partials
     ring: Ring
-    q_smem: Ref
+    q_smem: list[Ref]
     p_smem: Ref
     scratch: Ref
 
@@ -63,17 +69,20 @@ def partials(
     plan: Plan,
     *,
     shape: Shape,
+    products: Products,
     scale: float,
     window: int | None,
 ) -> Partials:
-    dim, copies = shape.layout.head_dim, shape.block // shape.copy_tokens
+    dim, copies = shape.layout.value_dim, shape.block // shape.copy_tokens
+    keys = [dataclasses.replace(shape.keys, side=side) for side in shape.layout.key_sides]
 
     def paged_attention(
         q: Ref, pool: Ref, tables: Ref, units: Ref, workers: Ref, out: Ref, log_total: Ref, *smem: Ref
     ) -> None:
         warpgroup = lax.axis_index("warpgroup")
-        ring, own = Ring(smem[0], smem[1], warpgroup, shape.stages, copies), (ref.at[warpgroup] for ref in smem[2:])
-        worker = _Worker(shape, scale, window, q, pool, tables, Partials(out, log_total), ring, *own)
+        ring, results = Ring(smem[0], smem[1], warpgroup, shape.stages, copies), Partials(out, log_total)
+        *q_smem, p_smem, scratch = (ref.at[warpgroup] for ref in smem[2:])
+        worker = _Worker(shape, products, keys, scale, window, q, pool, tables, results, ring, q_smem, p_smem, scratch)
         worker.ring.open()
         sync.follow_previous_launch()
         # Neighbouring runs go to different SMs, so that a small batch spreads out too.
@@ -94,7 +103,7 @@ def partials(
             ),
             scratch_types=(
                 *Ring.scratch(shape.warpgroups, shape.stages, shape.block // RECORD, shape.layout.record_words, copies),
-                operand(dim, shape.keys.widener.dtype),
+                *(operand(part.side.dim, part.widener.dtype) for part in keys),
                 operand(shape.block, shape.values.widener.dtype),
                 plgpu.SMEM((shape.warpgroups, shape.reduction_scratch), jnp.float32),
             ),
@@ -150,7 +159,7 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
         upcoming = look_up(step + shape.stages)  # early, so that its latency hides behind the arithmetic
         records = ring.wait(filled + step)
         scores, value_exponents = _scores(worker, records)
-        values = shape.values.load(records)
+        values = worker.products.load(shape.values, records)
 
         at = (first + step) * shape.block
         inner = at + shape.block <= unit.start + 1
@@ -170,10 +179,10 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
         if value_exponents is not None:
             weights *= spread(jnp.exp2(-value_exponents), 0, weights.shape)
         total = sum((weights[i : i + 64] for i in range(0, shape.block, 64)), start=state.total)
-        operand = shape.values.widen(values)
-        plgpu.commit_smem()  # every warp has written its weights, and read its records
-        fetch(step + shape.stages, *upcoming)
-        return _Softmax(multiply_add(state.out, operand, worker.p_smem.transpose((1, 0))), state.shift, total)
+        out = worker.products.mix(
+            shape.values, records, values, worker.p_smem, state.out, lambda: fetch(step + shape.stages, *upcoming)
+        )
+        return _Softmax(out, state.shift, total)
 
     sources = [look_up(step) for step in range(shape.stages)]
     queries = _load_queries(worker, span, head, unit.rows)
@@ -187,33 +196,33 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
 
 def _load_queries(worker: _Worker, span: Array, head: Array, live_rows: Array) -> Float[Array, "columns dim"]:
     """Padding and dead rows repeat the last live row, so that they never move a shift."""
-    shape, (_, _, heads, dim) = worker.shape, worker.q.shape
+    shape, heads = worker.shape, worker.q.shape[2]
     row, member = unsigned_divmod(rows.row_numbers(shape.columns), shape.group)
     vector = jnp.minimum(row, live_rows - 1) * heads + head * shape.group + member
-    return memory.gather(
-        worker.q.at[span], rows.spread(vector * dim, dim) + rows.iota((shape.columns, dim), 1), rows.LAYOUT
-    )
+    return worker.products.queries(worker.q.at[span], vector)
 
 
 def _store_queries(worker: _Worker, queries: Float[Array, "columns dim"]) -> None:
-    queries, dtype = queries.astype(jnp.float32), worker.q_smem.dtype
-    if isinstance(worker.shape.layout.format.key.transform, Hadamard):
-        queries = rows.hadamard(queries)
-    if dtype == jnp.float16:
-        queries = jnp.clip(queries, -65504.0, 65504.0)
-    memory.store_operand(worker.q_smem, queries.astype(dtype), rows.LAYOUT)
+    for q_smem, (side, part) in zip(worker.q_smem, worker.shape.layout.key_parts(queries), strict=True):
+        part = part.astype(jnp.float32)
+        if isinstance(side.codec.transform, Hadamard):
+            part = rows.hadamard(part)
+        if q_smem.dtype == jnp.float16:
+            part = jnp.clip(part, -65504.0, 65504.0)
+        memory.store_operand(q_smem, part.astype(q_smem.dtype), rows.LAYOUT)
     plgpu.commit_smem()
 
 
 def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block columns"], Float32[Array, " block"] | None]:
     """Base-2 scores. A token's value scale joins them as an exponent, so that float16 weights keep their range."""
-    keys, values = worker.shape.keys, worker.shape.values
-    scores = multiply_add(
-        zeros(keys.block, worker.shape.columns), keys.widen(keys.load(records)), worker.q_smem.transpose((1, 0))
-    )
-    factor = worker.scale * math.log2(math.e) / keys.widener.gain
-    key_scales, value_scales = keys.token_scales(records), values.token_scales(records)
-    scores *= factor if key_scales is None else spread(key_scales * factor, 0, scores.shape)
+
+    def scaled(scores: Array, keys: Operand, scales: Array | None) -> Array:
+        factor = worker.scale * math.log2(math.e) / keys.widener.gain
+        return scores * (factor if scales is None else spread(scales * factor, 0, scores.shape))
+
+    parts = worker.products.scores(worker.keys, records, worker.q_smem)
+    *key_scales, value_scales = (operand.token_scales(records) for operand in (*worker.keys, worker.shape.values))
+    scores = functools.reduce(lax.add, map(scaled, parts, worker.keys, key_scales))
     if value_scales is None:
         return scores, None
     exponents = jnp.log2(jnp.where(value_scales > 0, value_scales, 2.0**-40))  # also for an unwritten slot's NaN
@@ -237,13 +246,10 @@ def _reshift(worker: _Worker, state: _Softmax, scores: Float32[Array, "block col
 
 
 def _store_partial(worker: _Worker, state: _Softmax, slot: Array) -> None:
-    shape, dim = worker.shape, worker.shape.layout.head_dim
+    shape = worker.shape
     total = jnp.maximum(sync.reduce_columns("add", state.total, worker.scratch, LAYOUT), 1e-30)
     out = state.out * spread(1 / (total * shape.values.widener.gain), 1, state.out.shape)
-    channel, column = shape.values.channel(iota(out.shape, 0)), iota(out.shape, 1)
-    memory.scatter(
-        worker.partials.out.at[slot], column * dim + channel, out, (channel < dim) & (column < shape.live), LAYOUT
-    )
+    worker.products.store(shape.values, out, worker.partials.out, slot)
     log_total, column = spread(state.shift + jnp.log2(total), 1, state.total.shape), iota(state.total.shape, 1)
     memory.scatter(
         worker.partials.log_total.at[slot],

@@ -33,7 +33,7 @@ def serves(layout: PageLayout, width: int) -> bool:
     """Wider heads, 32-bit codes and a `widen` with no hand-tuned form would overflow the registers."""
     codecs = layout.format.key, layout.format.value
     plain = all(codec.bits <= 16 and not widener(codec).finish for codec in codecs)
-    return width > VERIFY_WIDTH and layout.head_dim <= 128 and plain
+    return width > VERIFY_WIDTH and layout.head_dim <= 128 and plain and not layout.latent
 
 
 class _Queue(NamedTuple):

@@ -36,6 +36,7 @@ class Case:
     window: int | None = None
     tiles: Tiles = dataclasses.field(default_factory=Tiles)
     dtype: str = "bfloat16"
+    latent: int | None = None
 
 
 CASES = {
@@ -56,6 +57,19 @@ CASES = {
     "prefill-dim64": Case((1, 192, 640), 1, 1, 64, 48, width=17),
     "prefill-dim256": Case((5, 40, 300), 1, 1, 256, 64, width=40),
 }
+LATENT_CASES = {
+    "latent-page-edges": Case((1, 63, 64, 0, 65, 127, 128, 129, 192, 2500), 20, 1, 576, 64, latent=512),
+    "latent-long": Case((20_000,), 20, 1, 576, 16, latent=512),
+    "latent-few-workers": Case((300, 0, 5, 1000), 20, 1, 576, 256, tiles=Tiles(ctas=3), latent=512),
+    "latent-verify3": Case((2, 3, 66, 0, 700), 20, 1, 576, 48, width=3, latent=512),
+    "latent-prefill": Case((77, 0, 400), 20, 1, 576, 32, width=128, latent=512),
+    "latent-small-window": Case((9, 101, 450), 4, 1, 96, 16, width=11, window=100, dtype="float32", latent=64),
+}
+SMALL_LATENT_CASES = {  # for the interpreter: a merge in runs of 128 channels, and a span cut in two
+    "latent-runs": Case((65, 0, 330), 1, 1, 288, 48, latent=256),
+    "latent-pieces": Case((129,), 14, 1, 96, 16, width=3, latent=64),
+}
+EVERY_CASE = CASES | LATENT_CASES | SMALL_LATENT_CASES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +112,8 @@ ALL = {**FORMATS, **OTHERS}
 GRID = [(format, case) for format in FORMATS for case in CASES] + [
     (format, case) for format in OTHERS for case in ("page-edges", "small-pages-gqa3", "dim96-mha")
 ]
+GRID += [(format, case) for format in ("bf16", "int8", "rot4") for case in LATENT_CASES]
+GRID += [(format, "latent-page-edges") for format in ALL if format not in ("bf16", "int8", "rot4")]
 
 
 def share(step):
@@ -117,8 +133,8 @@ def build(format, case, **options):
     q, keys, values = (x.astype(jnp.bfloat16).astype(case.dtype) for x in (q, keys, values))
     for span, length in enumerate(case.lengths):
         q[span, length:] = np.nan
-    layout = PageLayout(ALL[format], case.kv_heads, case.dim, case.page)
-    arrays = map(jnp.asarray, (q, keys, values))
+    layout = PageLayout(ALL[format], case.kv_heads, case.dim, case.page, case.latent)
+    arrays = jnp.asarray(q), jnp.asarray(keys), None if case.latent else jnp.asarray(values)
     return Problem.poisoned(layout, *arrays, case.lengths, scale=case.dim**-0.5, window=case.window, **options)
 
 
@@ -132,8 +148,8 @@ def test_reference(format, case):
 @pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
 @pytest.mark.parametrize(("format", "case"), GRID)
 def test_compiled(format, case):
-    problem = build(format, CASES[case])
-    outs = [problem.run(Attention("hopper", CASES[case].tiles)) for _ in range(3)]
+    problem = build(format, EVERY_CASE[case])
+    outs = [problem.run(Attention("hopper", EVERY_CASE[case].tiles)) for _ in range(3)]
     assert problem.error(outs[0]) < KERNEL_TOLERANCE
     assert all(np.array_equal(out, outs[0]) for out in outs), "a result that moves is a race"
 
@@ -166,13 +182,23 @@ def test_interpreted(format, case):
     assert problem.error(out) < KERNEL_TOLERANCE
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
+@pytest.mark.parametrize(("format", "case"), [("rot4", "latent-runs"), ("bf16", "latent-pieces")])
+def test_latent_interpreted(format, case):
+    problem = build(format, SMALL_LATENT_CASES[case])
+    with interpreted():
+        out = problem.run(Attention("hopper", Tiles(ctas=2, warpgroups=1, stages=2)))
+    assert problem.error(out) < KERNEL_TOLERANCE
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize(
-    ("format", "case"), sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS)})
+    ("format", "case"),
+    sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS), ("int8", "latent-verify3")}),
 )
 def test_lowers_for_cuda(format, case):
-    problem, attention = build(format, CASES[case]), Attention("hopper", CASES[case].tiles)
+    problem, attention = build(format, EVERY_CASE[case]), Attention("hopper", EVERY_CASE[case].tiles)
     attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window))
     text = attend.trace(problem.q, problem.cache, problem.batch).lower(lowering_platforms=("cuda",)).as_text()
-    prefills = attention.name_for(problem.cache.layout, CASES[case].width) == "mgpu_paged_prefill"
+    prefills = attention.name_for(problem.cache.layout, EVERY_CASE[case].width) == "mgpu_paged_prefill"
     assert text.count("@mosaic_gpu") == (1 if prefills else 2)

@@ -24,23 +24,31 @@ SHAPES = [
 ]
 GRID = [(name, shape) for name in FORMATS for shape in SHAPES]
 SHARE = [(name, SHAPES[i % len(SHAPES)]) for i, name in enumerate(FORMATS)]
-PARTIAL = [("rot4", (256, 2, 5, True, "bfloat16", 32)), ("bf16", (64, 1, 2, False, "float32", 0))]
+# Partial RoPE and latent caches: a shape goes on with the pairs that turn, and the latent.
+PARTIAL, LATENT = (256, 1, 6, True, "bfloat16", 32), (96, 1, 5, False, "bfloat16", 8, 64)
+SHARE = [(name, PARTIAL if name == "rk4v4" else shape) for name, shape in SHARE] + [("int8", LATENT)]
+GRID += [("bf16", PARTIAL), ("rot4", PARTIAL), ("bf16", (64, 1, 2, False, "float32", 0))]
+GRID += [("int8", LATENT), ("f32", (192, 1, 4, False, "float32", 0, 128))]
+GRID += [(name, (576, 1, 20, False, "bfloat16", 32, 512)) for name in FORMATS]
 TABLE = jnp.array([2, 0])
 
 
 def arguments(name, shape):
     """Three rows across a page edge, then a span that is all padding."""
-    dim, kv_heads, heads, normed, dtype, pairs = (*shape, shape[0] // 2)[:6]
+    dim, kv_heads, heads, normed, dtype, pairs, latent = shape + (shape[0] // 2, None)[len(shape) - 5 :]
     rng = np.random.default_rng(0)
-    vectors, angles = rng.normal(0, 3, (2, 4, heads + 2 * kv_heads, dim)), rng.uniform(0, 7, (2, 4, pairs))
+    vectors, angles = (
+        rng.normal(0, 3, (2, 4, heads + (1 if latent else 2 * kv_heads), dim)),
+        rng.uniform(0, 7, (2, 4, pairs)),
+    )
     norm = HeadNorm(*jnp.asarray(rng.normal(1, 0.3, (2, dim)), dtype), eps=0.5) if normed else None
-    cache = PagedCache.random(PageLayout(FORMATS[name], kv_heads, dim, 32), 3, jax.random.key(0))
+    cache = PagedCache.random(PageLayout(FORMATS[name], kv_heads, dim, 32, latent), 3, jax.random.key(0))
     batch = Batch(jnp.stack([TABLE, jnp.array([1, 1])]), jnp.array([30, 5]), jnp.array([3, 0]))
     return Heads(jnp.asarray(vectors, dtype), jnp.cos(angles), jnp.sin(angles)), norm, cache, batch
 
 
 @pytest.mark.skipif(not on_hopper() and jax.__version_info__ < (0, 12), reason="needs a Hopper GPU or the interpreter")
-@pytest.mark.parametrize(("name", "shape"), (GRID if on_hopper() else SHARE) + PARTIAL)
+@pytest.mark.parametrize(("name", "shape"), GRID if on_hopper() else SHARE)
 def test_the_kernel_stores_what_xla_stores(name, shape):
     heads, norm, before, batch = arguments(name, shape)
     assert Attention("hopper").fuses_append(before.layout)
@@ -62,7 +70,7 @@ def test_the_kernel_stores_what_xla_stores(name, shape):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize(("name", "shape"), SHARE + PARTIAL)
+@pytest.mark.parametrize(("name", "shape"), SHARE)
 def test_lowers_to_one_kernel_that_updates_the_pool_in_place(name, shape):
     traced = jax.jit(Attention("hopper").ingest).trace(*arguments(name, shape))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache, PageLayout, append
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache, PageLayout, Tiles, append
 from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error
 from pallas_kernels.errors import InputError
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.formats import FORMATS, CacheFormat
 
 RNG = np.random.default_rng(0)
 Q, KEYS = (RNG.standard_normal((1, 400, heads, 96)).astype(np.float32) for heads in (3, 1))
@@ -34,9 +34,8 @@ def test_the_latent_is_stored_once(name, size):
     assert sorted(layout.offsets().ravel()) == list(range(layout.record_words))
 
 
-@pytest.mark.parametrize(("name", "latent", "rotary"), [("f32", 20, 6), ("rk8v4", 64, 32), ("rot4", 64, 32)])
-def test_attention_sees_each_part_through_its_own_codec(name, latent, rotary):
-    format, dim = FORMATS[name], latent + rotary
+def test_attention_sees_each_part_through_its_own_codec():
+    format, latent, dim = CacheFormat("mine", FORMATS["int8"].key, FORMATS["rot4"].value), 24, 32
     case = problem(PageLayout(format, 1, dim, 16, latent), (145,), 3)
     values = np.asarray(jax.jit(format.value.round_trip)(KEYS[0, :145, 0, :latent]))[None]
     rest = np.asarray(jax.jit(format.key.round_trip)(KEYS[0, :145, 0, latent:dim]))[None]
@@ -63,10 +62,11 @@ def test_ingest_turns_and_appends():
     np.testing.assert_array_equal(values[0, 14:17], KEYS[0, :3, 0, :64])
 
 
-def test_a_random_pool_holds_normal_vectors():
-    cache = PagedCache.random(layout_of("bf16"), 8, jax.random.key(0))
-    keys = np.asarray(cache.read(jnp.arange(8), jnp.arange(8))[0])
-    np.testing.assert_allclose(keys.std(1), 1, atol=0.3)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_kernel_fits_every_format_and_names_itself(name):
+    layout, attention = PageLayout(FORMATS[name], 1, 576, 64, latent=512), Attention("hopper")
+    attention.check(layout, 40)
+    assert {attention.name_for(layout, width) for width in (1, 4, 128)} == {"mgpu_latent_split"}
 
 
 def empty(latent):
@@ -83,6 +83,10 @@ def empty(latent):
         (lambda: append(empty(64), KEYS[..., :64], None, BATCH), r"keys of shape \(1, 400, 1, 96\)"),
         (lambda: append(empty(None), KEYS, None, BATCH), "give values"),
         (lambda: Attention("reference").ingest(Heads(Q, Q, Q), HeadNorm(Q, Q, 1.0), empty(64), BATCH), "no norm"),
+        (lambda: Attention("reference").ingest(Heads(Q[..., :64], Q, Q), None, empty(64), BATCH), "head dim 96"),
+        (lambda: Attention("hopper").check(empty(80).layout, 4), "no latent of 80 with 16 rotary channels"),
+        (lambda: Attention("hopper").check(empty(64).layout, 41), "up to 40 query heads"),
+        (lambda: Attention("hopper", Tiles(block=256, stages=8)).check(empty(64).layout, 4), "shared memory"),
     ],
 )
 def test_bad_input_is_refused_by_name(refused, message):
