@@ -69,7 +69,7 @@ class GdnBatch(NamedTuple):
     Row `i` of span `s` is live if `i < rows[s]`, and sits at position `starts[s] + i` of the sequence whose state is in
     `slots[s]`. A span starts where its slot's last one ended, or at 0, which ignores all that the slot holds. A span
     with no live row changes nothing, whatever its slot. In one call a sequence has either any number of prefill spans,
-    in order, or one other span.
+    in order, or one other span. The GPU route runs a span of more than 16 live rows as prefill, whatever its flag.
     """
 
     slots: Int32[Array, " spans"]

@@ -23,7 +23,8 @@ _einsum = functools.partial(jnp.einsum, precision="highest")
 def run(
     shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
-    batch, order = batch._replace(prefill=batch.prefill_flags()), jnp.argsort(batch.rows <= 0, stable=True)
+    """`batch.prefill` is an array."""
+    order = jnp.argsort(batch.rows <= 0, stable=True)
 
     def one_span(i: Array, carry: tuple[Array, GdnState]) -> tuple[Array, GdnState]:
         (out, state), (own, span) = carry, jax.tree.map(lambda x: x[order[i]], (inputs, batch))

@@ -40,7 +40,7 @@ class Gdn:
         self._check(params, inputs, state, batch)
         if self.route == "hopper":
             return hopper.run(self.shape, params, inputs, state, batch, self.tiles)
-        return reference.run(self.shape, params, inputs, state, batch)
+        return reference.run(self.shape, params, inputs, state, batch._replace(prefill=batch.prefill_flags()))
 
     def _check(self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch) -> None:
         check_operands(self.shape, params, inputs)

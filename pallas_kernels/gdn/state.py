@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 
@@ -59,6 +60,8 @@ class GdnState(NamedTuple):
         After `restore`, the next span starts at that token's position.
         """
         checkpoint = self.checkpoint(slot)
+        if not isinstance(checkpoint.carried, Tracer) and not checkpoint.carried.all():
+            raise InputError(f"slot {slot} cannot be sealed: its last token did not come in a prefill span")
         return checkpoint._replace(carried=checkpoint.carried - 1)
 
     def restore(self, slot: ArrayLike, checkpoint: Self) -> Self:

@@ -5,7 +5,6 @@ The first kernel reads both, so they are written in the second launch.
 
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Int32
 
 from pallas_kernels.gdn.hopper import ring
@@ -16,6 +15,7 @@ from pallas_kernels.gdn.operands import GdnShape
 from pallas_kernels.gdn.state import CHUNK
 from pallas_kernels.mosaic import memory, vectors
 from pallas_kernels.mosaic.inline import Ref
+from pallas_kernels.mosaic.meet import meet
 from pallas_kernels.mosaic.vectors import Rows
 
 _PER_ROW = BY_WARP.reduce(1)
@@ -35,10 +35,9 @@ def keep(shape: GdnShape, prepared: Ref, qkv: Ref, sources: Ref, state: Ref, run
         gate = memory.gather(prepared.gates.at[block, head], i * BLOCK + first + row, _PER_ROW)
         memory.scatter(target.at[run.slot, head], row, gate, row >= 0, _PER_ROW)
 
-    # All the lanes of one warp store the count. The barrier keeps any from loading what another has stored.
     before = jnp.where(run.start > 0, state.carried[run.slot, head], 0)
     count = jnp.minimum(before + run.end - run.start, run.end - base)
-    plgpu.commit_smem()
+    meet()  # every thread has read the count
     memory.scatter(state.carried.at[run.slot], row * 0 + head, row * 0 + count, row == 0, _PER_ROW)
 
     last = vectors.row_numbers(4 * shape.taps, BY_WARP)

@@ -4,13 +4,14 @@ A run is all the prefill spans of one sequence. It takes whole blocks of four ch
 just before its first row, where the carry belongs.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int32
 
 from pallas_kernels.gdn.operands import GdnBatch
 from pallas_kernels.gdn.state import CHUNK
+from pallas_kernels.mosaic.inline import Ref
 
 BLOCK = 4 * CHUNK
 
@@ -21,10 +22,15 @@ class Run(NamedTuple):
     end: Int32[Array, "..."]  # 0 where there is no run
     origin: Int32[Array, "..."]  # a position plus this is its place among all the blocks' rows
 
+    @classmethod
+    def load(cls, table: Ref, index: Int32[Array, ""]) -> Self:
+        return cls(*(table[index, i] for i in range(len(cls._fields))))
+
 
 class Plan(NamedTuple):
     runs: Int32[Array, "runs 4"]
-    """`Run` fields, live runs first."""
+    """`Run` fields, of which the first `live_runs` are live."""
+    live_runs: Int32[Array, " 1"]
     blocks: Int32[Array, "blocks 4"]
     """Each block's run."""
     places: Int32[Array, " rows"]
@@ -44,7 +50,7 @@ def plan(batch: GdnBatch, width: int, slots: int) -> Plan:
     spans, most_runs = len(rows), min(len(rows), slots)
     most_blocks = (spans * width + (BLOCK + CHUNK - 1) * most_runs) // BLOCK
     same = (slot[:, None] == slot) & (rows > 0)
-    start, end = jnp.min(starts + 0 * same, 1, where=same, initial=2**30), jnp.max((starts + rows) * same, 1)
+    start, end = jnp.where(same, starts, 2**30).min(1), jnp.where(same, starts + rows, 0).max(1)
     leads = (rows > 0) & (starts == start)
     blocks = jnp.where(leads, -(-(end - first_position(start)) // BLOCK), 0)
     first_block = jnp.cumsum(blocks) - blocks
@@ -58,6 +64,7 @@ def plan(batch: GdnBatch, width: int, slots: int) -> Plan:
     sources = jnp.zeros(most_blocks * BLOCK, jnp.int32)
     return Plan(
         runs(leads & (jnp.cumsum(leads) - 1 == jnp.arange(most_runs)[:, None])),
+        leads.sum(keepdims=True),
         runs((block >= first_block) & (block < first_block + blocks)),
         places,
         sources.at[places].set(jnp.arange(spans * width), mode="drop", wrap_negative_indices=False),

@@ -5,7 +5,7 @@ decay from row `j` to row `t`, `T = (I + strictly_lower(beta L K K^T))^-1 diag(b
 the chunk's start into the delta rule's updates.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,18 +46,19 @@ def prepare(shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnSta
     def gdn_prepare(params: Ref, inputs: Ref, state: Ref, blocks: Ref, sources: Ref, out: Prepared) -> None:
         key_head, block = lax.axis_index("key_head"), lax.axis_index("block")
         sync.follow_previous_launch()
-        run = Run(*(blocks[block, i] for i in range(len(Run._fields))))
+        run = Run.load(blocks, block)
         pl.when(run.end > 0)(lambda: _block(shape, params, inputs, state, sources, out, run, block, key_head))
 
     blocks, heads = len(plan.blocks), shape.value_heads
-    like = Prepared(
-        *(jax.ShapeDtypeStruct((blocks, shape.key_heads, 2 * BLOCK, DIM), jnp.float16),),
-        *(jax.ShapeDtypeStruct((blocks, heads, *tail), jnp.float16) for tail in (_TILE, (2 * BLOCK, CHUNK))),
-        *(jax.ShapeDtypeStruct((blocks, heads, 3 * BLOCK), jnp.float32),),
+    like: Any = (
+        jax.ShapeDtypeStruct((blocks, shape.key_heads, 2 * BLOCK, DIM), jnp.float16),
+        jax.ShapeDtypeStruct((blocks, heads, BLOCK, DIM), jnp.float16),
+        jax.ShapeDtypeStruct((blocks, heads, 2 * BLOCK, CHUNK), jnp.float16),
+        jax.ShapeDtypeStruct((blocks, heads, 3 * BLOCK), jnp.float32),
     )
     return plgpu.kernel(
         gdn_prepare,
-        out_type=[like],
+        out_type=[Prepared(*like)],
         grid=(blocks, shape.key_heads),
         grid_names=("block", "key_head"),
         compiler_params=sync.PARAMS,

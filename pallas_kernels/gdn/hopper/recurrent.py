@@ -5,7 +5,7 @@ the block then takes a slab of rows at a time through every token, in float32, a
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape
 from pallas_kernels.gdn.state import CHUNK, GdnState
 from pallas_kernels.mosaic import memory, sync, vectors
 from pallas_kernels.mosaic.inline import Ref
+from pallas_kernels.mosaic.meet import meet
 from pallas_kernels.mosaic.vectors import Rows, row_numbers, spread
 
 MAX_ROWS = 16
@@ -72,7 +73,8 @@ def recurrent(
         token = row_numbers(padded, BY_WARP)
         target = Rows(result, work.first_row + token, head * DIM, token < work.rows)
 
-        @pl.when(work.rows > 0)
+        # The test of the slot and start only makes their loads go out together with that of the rows.
+        @pl.when((work.rows > 0) & ((work.slot | work.start) >= 0))
         def _() -> None:
             for i in range(DIM // slab):
                 source = state.matrix.at[work.slot, head, pl.ds(i * slab, slab)]
@@ -80,10 +82,11 @@ def recurrent(
             carried = state.carried[work.slot, head]
             z = vectors.load((padded, DIM), BY_WARP, target._replace(ref=inputs.z))
             scale = vectors.load((4, DIM), BY_WARP, Rows(params.norm_scale, 0))
+            meet()  # or the compiler holds these copies and loads back until the convolution's have arrived
             _convolve(work, tokens, shared)
-            plgpu.commit_smem()  # every warp has written its share of the tokens, and read `carried`
+            meet()  # every warp has written its share of the tokens, and read `carried`
             pl.loop(0, DIM // slab)(functools.partial(_advance, work, jnp.where(work.start > 0, carried, 0), shared))
-            plgpu.commit_smem()  # every warp has written its share of the outputs
+            meet()  # every warp has written its share of the outputs
             raw, scale = plgpu.load(shared.out, layout=BY_WARP), jnp.concatenate([scale] * (padded // 4))
             vectors.store(target, pointwise.gated_norm(raw, z, scale, params.eps, BY_WARP), BY_WARP)
             memory.scatter(state.carried.at[work.slot], token * 0 + head, token * 0, token == 0, _PER_ROW)
@@ -92,7 +95,7 @@ def recurrent(
             zeros = plgpu.layout_cast(jnp.zeros((padded, DIM), jnp.float32), BY_WARP)
             vectors.store(target._replace(where=(token >= work.rows) & (token < width)), zeros, BY_WARP)
 
-    launch = functools.partial(
+    launch: Any = functools.partial(
         plgpu.kernel,
         gdn_recurrent,
         scratch_types=[

@@ -1,4 +1,4 @@
-"""Prefill's second kernel, the only serial one: a thread block takes half of a head's matrix through a run's chunks.
+"""Prefill's second kernel, the serial one: a thread block takes half of a head's matrix through each run's chunks.
 
 The matrix stays in `wgmma`'s accumulators with value channels as rows, so it is also the register operand of the next
 product, and tokens are the narrow side of all three products. No result passes between warps.
@@ -41,16 +41,17 @@ class _Shared(NamedTuple):
 def scan(
     shape: GdnShape, prepared: Prepared, qkv: Array, state: GdnState, plan: Plan, tiles: GdnTiles
 ) -> tuple[Float16[Array, "blocks value_heads 64 dim"], GdnState]:
-    """The outputs before their norm. A third thread block for each run and head writes the rest of the state."""
+    """The outputs before their norm. A third thread block for each head writes the rest of the state."""
 
-    def gdn_scan(prepared: Ref, qkv: Ref, state: Ref, runs: Ref, sources: Ref, out: Ref, shared: _Shared) -> None:
-        index, head, part = (lax.axis_index(name) for name in ("run", "head", "part"))
+    def gdn_scan(prepared: Ref, qkv: Ref, state: Ref, plan: Ref, out: Ref, shared: _Shared) -> None:
+        head, part = lax.axis_index("head"), lax.axis_index("part")
         sync.follow_previous_launch()
-        run = Run(*(runs[index, i] for i in range(len(Run._fields))))
-        pl.when((run.end > 0) & (part < 2))(
-            lambda: _scan_run(shape, prepared, state.matrix, out, shared, run, head, part, tiles)
-        )
-        pl.when((run.end > 0) & (part == 2))(lambda: keep(shape, prepared, qkv, sources, state, run, head))
+
+        @pl.loop(0, plan.live_runs[0])
+        def _(index: Array) -> None:
+            run = Run.load(plan.runs, index)
+            pl.when(part < 2)(lambda: _scan_run(shape, prepared, state.matrix, out, shared, run, head, part, tiles))
+            pl.when(part == 2)(lambda: keep(shape, prepared, qkv, plan.sources, state, run, head))
 
     def operand(count: int, rows: int, columns: int, piece: int) -> pl.MemoryRef:
         return plgpu.SMEM((count, rows, columns), jnp.float16, transforms=memory.operand_transforms(piece))
@@ -68,10 +69,10 @@ def scan(
         gdn_scan,
         out_type=jax.ShapeDtypeStruct(prepared.values.shape, jnp.float16),
         scratch_types=[shared],
-        grid=(len(plan.runs), 3, shape.value_heads),
-        grid_names=("run", "part", "head"),
+        grid=(3, shape.value_heads),
+        grid_names=("part", "head"),
         compiler_params=sync.PARAMS,
-    )(prepared, qkv, refs, plan.runs, plan.sources)
+    )(prepared, qkv, refs, plan)
     return out, jax.tree.map(jax.freeze, refs)
 
 

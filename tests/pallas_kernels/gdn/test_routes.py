@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnShape, GdnState, GdnTiles
+from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnShape, GdnState, GdnTiles, gdn_sequences
 from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
 from pallas_kernels.mosaic.inline import interpreted
 from pallas_kernels.routes import on_hopper
@@ -20,7 +20,7 @@ from pallas_kernels.routes import on_hopper
 EXACT = 1e-5
 PREFILL_KERNEL = 2e-3  # a few roundings to float16, of 2.8e-4 each
 BFLOAT16 = 3e-3  # rounding the output costs 1.7e-3
-SLOTS, SPANS, WIDTH, LENGTH = 3, 4, 80, 100
+SLOTS, SPANS, WIDTH, LENGTH = 3, 3, 64, 100
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")]
 needs_interpreter = pytest.mark.skipif(
@@ -31,14 +31,14 @@ INTERPRETED = Gdn("hopper", GdnShape(1, 2), GdnTiles(stages=2))
 COMPILED = Gdn("hopper", GdnShape(16, 48))
 
 
-def on(*extra):
-    routes = [
-        pytest.param(REFERENCE, id="reference"),
-        pytest.param(INTERPRETED, id="interpreted", marks=needs_interpreter),
-    ]
-    return pytest.mark.parametrize(
-        "gdn", [*routes, *(pytest.param(x, id="gpu", marks=needs_gpu) for x in (COMPILED, *extra))]
-    )
+ROUTES = {
+    "reference": pytest.param(REFERENCE, id="reference"),
+    "interpreted": pytest.param(INTERPRETED, id="interpreted", marks=[needs_interpreter, pytest.mark.slow]),
+    "gpu": pytest.param(COMPILED, id="gpu", marks=needs_gpu),
+    "other-tiles": pytest.param(Gdn("hopper", GdnShape(16, 32), GdnTiles(32, 2, 16)), id="gpu-tiles", marks=needs_gpu),
+}
+on_every_route = pytest.mark.parametrize("gdn", ROUTES.values())
+on_gpu = pytest.mark.parametrize("gdn", [ROUTES["gpu"], ROUTES["other-tiles"]])
 
 
 class Sequences:
@@ -49,7 +49,9 @@ class Sequences:
         self.inputs = edit(GdnInputs(*map(np.array, random_inputs(gdn.shape, (SLOTS, length), dtype))))
         self.out = np.full((SLOTS, length, gdn.shape.outputs), np.nan, np.float32)
         empty = GdnState.empty(gdn.shape, SLOTS, state_dtype, dtype)
-        self.state = jax.tree.map(lambda x: jnp.full_like(x, 11 if x.dtype == jnp.int32 else jnp.nan), empty)
+        self.state = GdnState(
+            *(jnp.asarray(np.full(x.shape, 11 if x.dtype == jnp.int32 else np.nan, x.dtype)) for x in empty)
+        )
 
     def feed(self, spans, prefill, width, count=SPANS):
         """Each span is a slot, a start and an end."""
@@ -100,68 +102,129 @@ def assert_same_bits(got, wanted):
 
 
 @functools.cache
-def uncut(gdn, end):
-    return Sequences(gdn).prefill((1, 0, end))
+def whole_prompt(gdn):
+    """In one call. The first span ends on a chunk's edge, so that it fits the width that the other tests compile."""
+    return Sequences(gdn).prefill((1, 0, 64), (1, 64, 81))
 
 
-@on()
+def assert_same_as_whole(run, start=0):
+    whole = whole_prompt(run.gdn)
+    assert np.isfinite(whole.out[1, :81]).all()
+    assert_same_bits(*((x.out[1, start:], x.state.checkpoint(1)) for x in (run, whole)))
+
+
+@on_every_route
 def test_ragged_prefill_then_decode_and_verify_equal_the_recurrence(gdn):
-    run = Sequences(gdn).prefill((2, 0, 70), (0, 0, 32), (2, 70, 70), (2, 70, 83))
+    run = Sequences(gdn).prefill((2, 0, 61), (0, 0, 32), (2, 61, 83))
     assert_same_bits(run.state.checkpoint(1), Sequences(gdn).state.checkpoint(1))
-    run.step((0, 32, 33), (1, 0, 1), (2, 83, 84)).step((1, 1, 3), (2, 84, 100), width=16)
-    assert max(
-        run.error(0, 33), run.error(2, 100), run.matrix_error(0, 33), run.matrix_error(2, 100)
-    ) < prefill_tolerance(gdn)
+    run.step((0, 32, 33), (1, 0, 1), (2, 83, 84)).step((1, 1, 3), (0, 33, 33), (2, 84, 100), width=16)
+    errors = run.error(0, 33), run.error(2, 100), run.matrix_error(0, 33), run.matrix_error(2, 100)
+    assert max(errors) < prefill_tolerance(gdn)
     assert max(run.error(1, 3), run.matrix_error(1, 3)) < EXACT
 
 
-@on()
+@on_every_route
 def test_prefill_goes_on_after_decode_and_beside_it(gdn):
     run = Sequences(gdn).step((0, 0, 16), (1, 0, 5), width=16)
-    run.feed([(0, 16, 30), (2, 0, 2), (1, 5, 40)], np.array([True, False, True, False]), WIDTH)
+    run.feed([(0, 16, 30), (2, 0, 2), (1, 5, 40)], np.array([True, False, True]), WIDTH)
     assert max(run.error(0, 30), run.error(1, 40)) < prefill_tolerance(gdn)
     assert run.error(2, 2) < EXACT
 
 
-@on()
-@pytest.mark.parametrize("cuts", [(1, 2, 15, 16, 17), (31, 48, 64, 65)], ids=str)
-def test_any_cuts_of_a_prompt_give_the_same_bits(gdn, cuts):
-    whole, by_call = uncut(gdn, 75), Sequences(gdn)
-    for start, end in itertools.pairwise((0, *cuts, 75)):
-        by_call.prefill((1, start, end))
-    by_span = Sequences(gdn).prefill((1, 0, cuts[1]), (0, 0, 20), (1, cuts[1], cuts[2]), (1, cuts[2], 75))
-    assert np.isfinite(whole.out[1, :75]).all()
-    for run in (by_call, by_span):
-        assert_same_bits((run.out[1], run.state.checkpoint(1)), (whole.out[1], whole.state.checkpoint(1)))
+@on_every_route
+def test_cuts_at_and_beside_a_chunks_edge_give_the_same_bits(gdn):
+    run = Sequences(gdn).prefill((1, 0, 1), (0, 0, 20), (1, 1, 2))
+    run.prefill((1, 2, 15)).prefill((1, 15, 16)).prefill((1, 16, 17)).prefill((1, 17, 31), (1, 31, 81))
+    assert_same_as_whole(run)
 
 
-@on()
-@pytest.mark.parametrize("end", [32, 33])
-def test_a_sealed_checkpoint_stands_just_before_the_last_token(gdn, end):
-    whole, again = uncut(gdn, end), Sequences(gdn)
-    again.state = again.state.restore(1, whole.state.seal(1))
-    again.prefill((1, end - 1, 75))
-    longer = uncut(gdn, 75)
-    assert_same_bits(
-        (again.out[1, end - 1 :], again.state.checkpoint(1)), (longer.out[1, end - 1 :], longer.state.checkpoint(1))
-    )
+@pytest.mark.parametrize("gdn", [ROUTES["reference"], ROUTES["gpu"]])
+def test_random_cuts_in_calls_of_any_width_give_the_bits_of_one_span(gdn):
+    assert_same_as_whole(Sequences(gdn).feed([(1, 0, 81)], True, 81, count=1))
+    for seed in range(10):
+        rng, run, start = np.random.default_rng(seed), Sequences(gdn), 0
+        while start < 81:
+            width = int(rng.choice([1, 16, WIDTH]))
+            end = min(start + int(rng.integers(width)) + 1, 81)
+            run.feed([(1, start, end)], True, width)
+            start = end
+        assert_same_as_whole(run)
 
 
-@on()
-@pytest.mark.parametrize("a", [-60.0, 1e4])
-def test_decay_near_one_or_zero_on_repeated_keys(gdn, a):
+@on_every_route
+def test_a_sealed_checkpoint_stands_just_before_the_last_token(gdn):
+    closed = Sequences(gdn).prefill((1, 0, 32))
+    for end in (32, 33):
+        closed, run = closed if end == 32 else closed.prefill((1, 32, 33)), Sequences(gdn)
+        run.state = run.state.restore(1, closed.state.seal(1))
+        assert_same_as_whole(run.prefill((1, end - 1, 81)), start=end - 1)
+
+
+@pytest.mark.parametrize("end", [1, 2, 16, 17, 18, 33])
+def test_a_step_from_a_sealed_checkpoint_is_one_after_the_shorter_prompt(end):
+    sealed, shorter = Sequences(REFERENCE).prefill((1, 0, end)), Sequences(REFERENCE).prefill((1, 0, end - 1))
+    sealed.state = sealed.state.restore(1, sealed.state.seal(1))
+    runs = [run.step((1, end - 1, end)) for run in (sealed, shorter)]
+    assert_same_bits(*((run.out[1], run.state.matrix[1], run.state.conv[1]) for run in runs))
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+def test_on_the_reference_route_verify_has_the_bits_of_decode(state_dtype):
+    together, apart = (Sequences(REFERENCE, state_dtype).prefill((1, 0, 13)) for _ in range(2))
+    together.step((1, 13, 20), width=WIDTH)
+    for position in range(13, 20):
+        apart.step((1, position, position + 1), width=1 if state_dtype == "float32" else WIDTH)
+    assert_same_bits(*((run.out[1], run.state.checkpoint(1)) for run in (together, apart)))
+    assert together.error(1, 20) < (EXACT if state_dtype == "float32" else PREFILL_KERNEL)
+
+
+@on_every_route
+def test_decay_near_one_and_near_zero_on_repeated_keys(gdn):
     def edit(inputs):
         inputs.qkv[:, 20:40], inputs.b[:] = inputs.qkv[:, 20:21], 9
-        inputs.a[:, :30] = inputs.a[:, 37:] = a
+        inputs.a[0], inputs.a[1, :35], inputs.a[1, 41:] = -60, 1e30, 1e4
         return inputs
 
-    run = Sequences(gdn, edit=edit).prefill((0, 0, 45)).step((0, 45, 46))
-    assert max(run.error(0, 46), run.matrix_error(0, 46)) < prefill_tolerance(gdn)
+    run = Sequences(gdn, edit=edit).prefill((0, 0, 45), (1, 0, 45)).step((0, 45, 46), (1, 45, 46))
+    assert max(error(slot, 46) for slot in (0, 1) for error in (run.error, run.matrix_error)) < prefill_tolerance(gdn)
 
 
-@on()
+@pytest.mark.parametrize("gdn", [ROUTES[name] for name in ("interpreted", "gpu", "other-tiles")])
 def test_a_float16_state_with_bfloat16_rows(gdn):
-    run = Sequences(gdn, "float16", "bfloat16").prefill((2, 0, 19)).prefill((2, 19, 50))
-    run.step((2, 50, 51)).step((2, 51, 52))
-    assert run.error(2, 52) < BFLOAT16
-    assert run.matrix_error(2, 52) < PREFILL_KERNEL
+    run = Sequences(gdn, "float16", "bfloat16")
+    run.feed([(2, 0, 19)], True, 32, count=1).feed([(2, 19, 50)], True, 32, count=1).feed(
+        [(2, 50, 51)], None, 1, count=1
+    )
+    assert run.error(2, 51) < BFLOAT16
+    assert run.matrix_error(2, 51) < PREFILL_KERNEL
+
+
+@on_gpu
+def test_long_prompts_equal_the_recurrence_and_have_the_same_bits_in_any_spans(gdn):
+    whole, cut = (Sequences(gdn, dtype="bfloat16", length=4100) for _ in range(2))
+    whole.feed([(0, 0, 4100), (2, 0, 3001)], True, 4100, count=2)
+    edges = {0: [*range(0, 4100, 127), 4100], 2: [*range(0, 3001, 128), 3001]}
+    spans = sorted(((slot, *pair) for slot in edges for pair in itertools.pairwise(edges[slot])), key=lambda x: x[1])
+    for group in itertools.batched(spans, 15):
+        cut.feed(group, True, 128, count=16)
+    assert_same_bits((cut.out, cut.state), (whole.out, whole.state))
+    wanted = gdn_sequences(gdn.shape, whole.params, GdnInputs(*(x[:1].astype(np.float32) for x in whole.inputs)))
+    assert relative_error(whole.out[0, -256:], wanted[0, -256:]) < BFLOAT16
+
+
+@on_gpu
+@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+def test_several_waves_of_decode_equal_the_reference_route(gdn, state_dtype):
+    count, params = 40, random_params(gdn.shape, "float32")
+    slots, rows = np.random.default_rng(0).permutation(count).astype(np.int32), np.ones(count, np.int32)
+    ours = theirs = GdnState.empty(gdn.shape, count, state_dtype)
+    for position in range(6):
+        inputs, batch = (
+            random_inputs(gdn.shape, (count, 1), "float32", position),
+            GdnBatch(slots, rows * position, rows),
+        )
+        got, ours = gdn(params, inputs, ours, batch)
+        wanted, theirs = Gdn("reference", gdn.shape)(params, inputs, theirs, batch)
+        # A last bit in float32 now and then flips a rounding to float16.
+        assert relative_error(got, wanted) < (EXACT if state_dtype == "float32" else 1e-4)
+    assert_same_bits(ours.conv, theirs.conv)

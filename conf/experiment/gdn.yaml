@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model: qwen38_27b
+
+experiment: gdn

@@ -1,0 +1,161 @@
+"""One Gated DeltaNet call alone: its time and error on a workload, and the drift of a float16 state."""
+
+import dataclasses
+import math
+import time
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.errors import InputError
+from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnShape, GdnState, GdnTiles, select_gdn
+from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
+from research.measure import roofline, timing
+from research.measure.attention import pools_for_cold_cache
+
+VERIFY_ROWS = 16
+"""Wider spans are timed as prefill."""
+_CHECKED_ROWS = 256
+_CALLS, _MOST_COPIES, _MOST_LAPS = 8, 64, 64
+_BYTES_PER_DISPATCH = 25e9
+_STRETCH = 256
+
+type _Layer = tuple[GdnParams, GdnInputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class GdnTiming:
+    route: str
+    kernel: str
+    us_per_call: float
+    us_spread: float
+    compile_s: float
+    bytes: int
+    """The inputs, the output, and each matrix written and, unless its sequence begins, read."""
+    flops: int
+    """Of the recurrence: three products with the matrix per row."""
+    tb_per_s: float
+    roofline_fraction: float
+    relative_error: float
+    """Against the float64 recurrence: the worse of the first and the last sequence, in up to 256 first rows."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Drift:
+    """Relative errors of a float16 state against a float32 one, after this many decode steps."""
+
+    tokens: int
+    output_error: float
+    """Over the last 256 tokens."""
+    matrix_error: float
+    """Of the worst head."""
+
+
+def time_gdn(
+    shape: GdnShape,
+    batch: int = 1,
+    rows: int = 1,
+    state_dtype: str = "float32",
+    route: str = "auto",
+    tiles: GdnTiles | None = None,
+    seed: int = 0,
+) -> GdnTiming:
+    """Device time per call on random normal bfloat16 rows, with the convolution, the gates and the output norm.
+
+    Up to 16 rows follow 16 earlier tokens of each sequence, and more are whole prompts. One compiled chain feeds each
+    call's output to the next as its gate, so that no two overlap, and takes copies of all else in turn, so that L2 is
+    cold. As in a model's step, the chain plans its work once.
+    """
+    if batch < 1 or rows < 1:
+        raise InputError(f"GDN cannot take {batch} sequences of {rows} rows; give at least 1 of each")
+    gdn, prefill, dtype = select_gdn(route, shape, tiles), rows > VERIFY_ROWS, jnp.bfloat16
+    start, state = 0 if prefill else VERIFY_ROWS, GdnState.empty(shape, batch, state_dtype, dtype)
+    params, sequences = random_params(shape, dtype, seed), random_inputs(shape, (batch, start + rows), dtype, seed)
+    if start:
+        _, state = gdn(params, GdnInputs(*(x[:, :start] for x in sequences)), state, _spans(batch, 0, start))
+    inputs, spans = GdnInputs(*(x[:, start:] for x in sequences)), _spans(batch, start, rows)
+
+    moved = sum(x.nbytes for x in inputs) + inputs.z.nbytes + (1 if prefill else 2) * state.matrix.nbytes
+    copies = min(pools_for_cold_cache(moved), _MOST_COPIES) if jax.default_backend() == "gpu" else 1
+    calls, laps = copies, 1
+    if gdn.route != "reference":  # Short calls are repeated on the device, or the host's dispatch would be timed.
+        calls = math.ceil(_CALLS / copies) * copies
+        laps = min(math.ceil(_BYTES_PER_DISPATCH / (moved * calls)), _MOST_LAPS)
+    layers, states = ([jax.tree.map(jnp.copy, x) for _ in range(copies)] for x in ((params, inputs), state))
+
+    def chain(layers: list[_Layer], states: list[GdnState], spans: GdnBatch) -> tuple[Array, list[GdnState]]:
+        spans = spans._replace(prefill=True if prefill else None)
+
+        def lap(_: Array, carry: tuple[Array, list[GdnState]]) -> tuple[Array, list[GdnState]]:
+            out, states = carry[0], list(carry[1])
+            for i in (call % copies for call in range(calls)):
+                out, states[i] = gdn(layers[i][0], layers[i][1]._replace(z=out), states[i], spans)
+            return out, states
+
+        return lax.fori_loop(0, laps, lap, (layers[0][1].z, states))
+
+    def run() -> Array:
+        out, states[:] = compiled(layers, states, spans)
+        return out
+
+    began = time.perf_counter()
+    compiled = jax.jit(chain, donate_argnums=1).lower(layers, states, spans).compile()
+    compile_s = time.perf_counter() - began
+    seconds, spread = (x / (laps * calls) for x in timing.seconds_per_run(run))
+    out, _ = gdn(params, inputs, state, spans._replace(prefill=True if prefill else None))
+    flops = 6 * batch * rows * shape.outputs * shape.key_dim
+    return GdnTiming(
+        route=gdn.route,
+        kernel=gdn.name_for(prefill),
+        us_per_call=1e6 * seconds,
+        us_spread=1e6 * spread,
+        compile_s=compile_s,
+        bytes=moved,
+        flops=flops,
+        tb_per_s=moved / seconds / 1e12,
+        roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=flops),
+        relative_error=max(_error(shape, params, sequences, out, span, start) for span in {0, batch - 1}),
+    )
+
+
+def state_drift(
+    shape: GdnShape, tokens: int = 32768, beta_bias: float = 0.0, route: str = "auto", seed: int = 0
+) -> list[Drift]:
+    """Decodes one random sequence with both types of state, and reports at 256 tokens, at each doubling and at the end.
+
+    Rows are float32, so that all the error is the state's. Beta is the sigmoid of a normal variate plus `beta_bias`.
+    """
+    if tokens < 1 or tokens % _STRETCH:
+        raise InputError(f"drift cannot be measured over {tokens} tokens; give a multiple of {_STRETCH}")
+    gdn, params, found = select_gdn(route, shape), random_params(shape, "float32", seed), []
+    wide, narrow = (GdnState.empty(shape, 1, dtype) for dtype in ("float32", "float16"))
+    for start in range(0, tokens, _STRETCH):
+        inputs, end = random_inputs(shape, (_STRETCH, 1, 1), "float32", seed + start), start + _STRETCH
+        inputs = inputs._replace(b=inputs.b + beta_bias)
+        (wide, wanted), (narrow, got) = (_decode(gdn, params, inputs, state, start) for state in (wide, narrow))
+        if end.bit_count() == 1 or end == tokens:
+            worst = max(map(relative_error, narrow.matrix[0], wide.matrix[0]))
+            found.append(Drift(end, relative_error(got, wanted), worst))
+    return found
+
+
+@jax.jit(static_argnums=0)
+def _decode(
+    gdn: Gdn, params: GdnParams, tokens: GdnInputs, state: GdnState, start: int
+) -> tuple[GdnState, Float[Array, "tokens 1 1 outputs"]]:
+    def step(state: GdnState, token: tuple[GdnInputs, Array]) -> tuple[GdnState, Array]:
+        out, state = gdn(params, token[0], state, _spans(1, token[1], 1))
+        return state, out
+
+    return lax.scan(step, state, (tokens, start + jnp.arange(len(tokens.qkv))))
+
+
+def _spans(count: int, start: Array | int, rows: int) -> GdnBatch:
+    return GdnBatch(jnp.arange(count), jnp.full(count, start, jnp.int32), jnp.full(count, rows, jnp.int32))
+
+
+def _error(shape: GdnShape, params: GdnParams, sequences: GdnInputs, out: Array, span: int, start: int) -> float:
+    wanted = exact(shape, params, GdnInputs(*(x[span, : start + _CHECKED_ROWS] for x in sequences))).out
+    return relative_error(out[span, :_CHECKED_ROWS], wanted[start:])
