@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import pandas as pd
 
-from experiments import attention, capacity, compare, concurrency, decode, generate, mixed, perplexity, prefill
+from experiments import attention, capacity, compare, concurrency, decode, gdn, generate, mixed, perplexity, prefill
 from experiments.config import Config
 from experiments.console import log, progress_bar
 from experiments.jobs import Job
@@ -26,6 +26,7 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "perplexity": perplexity.run,
     "generate": generate.run,
     "attention": attention.run,
+    "gdn": gdn.run,
     "decode": decode.run,
     "mixed": mixed.run,
     "prefill": prefill.run,

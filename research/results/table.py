@@ -25,6 +25,7 @@ _SETTINGS = [
         "windows",
     ),
     *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
+    *("key_heads", "value_heads"),
     *("block", "stages", "warpgroups", "ctas", "split", "chunk", "closing_call", "max_tokens"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
 ]

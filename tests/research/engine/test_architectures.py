@@ -1,26 +1,32 @@
-"""Hybrid, MoE and MLA models through the engine, on the reference route."""
+"""Hybrid, MoE and MLA models through the engine and its step timer, on the reference route."""
 
 import functools
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.attention import PagedCache
 from pallas_kernels.errors import InputError
 from research import Engine
 from research.engine import states
 from research.engine.batch import Span, pack
 from research.engine.scheduler import Scheduler
+from research.measure.experts import served_experts
+from research.measure.step import time_decode
+from research.measure.work import step_flops
 
+GOLDEN = Path(__file__).parents[2] / "golden"
 RNG = np.random.default_rng(0)
-PROMPTS = [RNG.integers(256, size=length).tolist() for length in (1, 17, 32, 120)]
+PROMPTS = [RNG.integers(64, size=length).tolist() for length in (1, 17, 32, 120)]
 
 
 @functools.cache
-def load(preset, **settings):
-    """With 60 new tokens each, the last two prompts do not fit this pool together."""
+def load(case):
+    """With 60 new tokens each, the last two prompts do not fit this pool together. Its few shapes compile once."""
     options = {"page_size": 16, "dtype": "float32", "route": "reference", "max_tokens": 224, "chunk": 64}
-    return Engine.load(preset, cache="rk4v4", max_requests=2, **options, **settings)
+    return Engine.load(GOLDEN / case, cache="f32", max_requests=2, **options)
 
 
 def traced(engine):
@@ -50,17 +56,30 @@ def test_a_hybrids_bits_are_the_same_alone_batched_chunked_preempted_and_from_th
 
 
 def test_mla_and_experts_give_a_decoded_token_the_bits_of_a_prefilled_one():
-    engine = load("tiny_mla")
+    engine = load("glm4_moe_lite")
     (decoding, expected), (prefilling, rows) = traced(engine.replace()), traced(engine.replace())
-    [answer] = decoding.generate(PROMPTS[1:2], 40)
+    [answer] = decoding.generate(PROMPTS[1:2], 40, ignore_end=True)
     turn = answer.prompt_ids + answer.ids[:-1]
     assert [e.generate([turn], 1)[0].cached_tokens for e in (prefilling, decoding)] == [0, 48]
     assert rows == expected
 
 
+@pytest.mark.parametrize(("case", "width"), [("qwen3_5_moe_text", 1), ("glm4_moe_lite", 1), ("granitemoe", 16)])
+def test_prefill_and_32_decode_steps_give_the_logits_of_transformers(golden, case, width):
+    (_, ids, expected), engine = golden(case), load(case)
+    state, prompt, hidden = engine.empty_state(engine.pages, 2), len(ids) - 32, []
+    starts, slot = [0, 16, *range(prompt, len(ids))], 1 if engine.state_bytes_per_sequence else None
+    for start, tokens in zip(starts, np.split(ids, starts[1:]), strict=True):
+        span = Span(tokens, start, np.arange(4)[::-1], state=slot, prefill=start < prompt)
+        batch = pack([span], 16 if span.prefill else width, engine.table_pages)
+        outputs, state = engine.step(engine.weights, state, batch)
+        hidden.append(np.asarray(outputs.hidden)[0, : len(tokens)])
+    np.testing.assert_allclose(engine.model.decoder.vocabulary.logits(np.concatenate(hidden)), expected, atol=2e-5)
+
+
 @pytest.fixture
 def hybrid():
-    return load("tiny_hybrid", state_dtype="float16").replace()
+    return load("qwen3_5_moe_text").replace()
 
 
 @pytest.mark.parametrize("length", [2, 17, 32])
@@ -125,6 +144,18 @@ def test_a_step_and_a_restore_take_over_the_states_memory(hybrid):
     pools = states.restore(state.pools, 0, 3, jax.block_until_ready(states.save(state.pools, 1, 0)))
     assert pools[0].matrix.unsafe_buffer_pointer() == before
     assert pools[0].carried[:, 0].tolist() == [1, 2]
+
+
+def test_the_step_timer_counts_the_states_and_only_the_experts_touched(hybrid, monkeypatch):
+    """Both layers have 6 experts of width 12, of which a token takes 3. GDN has 6 matrices of 8 by 12."""
+    monkeypatch.setattr(PagedCache, "random", lambda layout, pages, _: PagedCache.empty(layout, pages))
+    timing, expert = time_decode(hybrid, 9, batch=2, steps=2, warmup=1), 3 * 12 * 32
+    assert 3 < timing.experts_touched < 6  # Equal tokens would touch 3.
+    values = sum(leaf.size for leaf in jax.tree.leaves(hybrid.weights)) - 64 * 32
+    assert timing.weight_bytes == pytest.approx(4 * (values - 2 * (6 - timing.experts_touched) * expert), abs=1)
+    assert timing.bytes_per_step == timing.weight_bytes + 18 * 2 * 2 * 16 * 4 + 2 * (2 * 6 * 8 * 12 + 4 * 104) * 4
+    assert step_flops(hybrid, [9]) == 2 * (values - 2 * 3 * expert) + 6 * 6 * 8 * 12 + 4 * 4 * 16 * 9
+    assert served_experts(hybrid, [20], 4) == 3 < served_experts(hybrid, [20, 20], 4)
 
 
 def test_a_hybrid_step_refuses_spans_without_a_state(hybrid):

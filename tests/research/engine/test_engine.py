@@ -80,6 +80,11 @@ def test_requests_join_and_leave_between_steps(tiny_engine):
     assert engine.advance() == []
 
 
+def test_a_dense_model_answers_alike_without_the_closing_call_and_one_request_at_a_time(tiny_engine):
+    engine = tiny_engine.replace(closing_call=False, max_requests=1)
+    assert engine.generate(PROMPTS[:3], 4) == tiny_engine.generate(PROMPTS[:3], 4)
+
+
 def test_seeds_belong_to_requests(tiny_engine):
     a, b, c = ids_of(tiny_engine.generate(["hi"] * 3, 12, temperature=1.0, seed=[1, 2, 1]))
     assert a == c != b
@@ -196,6 +201,11 @@ def test_a_bad_request_is_refused_by_name_and_the_engine_goes_on(tiny_engine, pr
         ({"chunk": 0}, "chunk"),
         ({"memory": "lots"}, "lots.*24GiB"),
         ({"prompt_cache": "no"}, "prompt_cache"),
+        ({"closing_call": 0}, "closing_call"),
+        ({"state_dtype": "bfloat16"}, "bfloat16.*float32, float16"),
+        ({"max_requests": 0}, "max_requests"),
+        ({"max_requests": 257}, "1 to 256"),
+        ({"checkpoint_memory": "lots"}, "checkpoint_memory cannot be 'lots'"),
     ],
 )
 def test_bad_settings_are_refused_before_weights_are_read(write_checkpoint, tmp_path, options, message):

@@ -8,10 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
-from models import PRESETS
+from models import PRESETS, Decoder
 from pallas_kernels.attention.hopper import prefill
 from pallas_kernels.errors import InputError
 from research import Engine, plan_memory
@@ -21,6 +23,7 @@ from research.engine.device import GIB, MIB, card_budget, claim_device, use_comp
 from research.engine.memory import plan_pool, step_scratch
 from research.engine.sampling import Sampling
 from research.engine.settings import Settings
+from research.engine.step import State
 
 H100 = "81559MiB"
 FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -42,6 +45,47 @@ def test_a_refusal_gives_the_bytes_needed_and_the_largest_context_which_does_fit
     assert plan.fixed + plan.require([largest] * 2) * plan.page_bytes <= plan.budget.usable < 24 * GIB
     with pytest.raises(DoesNotFit):
         plan.require([largest + 1] * 2)
+
+
+def test_each_sequence_of_a_hybrid_takes_a_state_beside_its_pages():
+    full, half = (plan_memory("qwen38_27b", cache="rk8v4", memory=H100, state_dtype=t) for t in ("float32", "float16"))
+    assert full.page_bytes == 64 * 16 * 4 * 408
+    assert full.sequence_bytes - half.sequence_bytes == 48 * 48 * 128 * 128 * 2
+    count = full.sequences(1024)
+    assert count < half.sequences(1024) < full.pages // 16
+    assert full.require([1024] * count) == 16 * count
+    with pytest.raises(DoesNotFit, match=f"GiB of states for max_requests={count + 1}, "):
+        full.require([1024] * (count + 1))
+    assert full.largest_context(count + 1) < 1024 <= full.largest_context(count)
+
+
+def test_a_hybrid_gets_16_states_or_as_many_as_fit():
+    def slots(**settings):
+        plan, pages = plan_pool(PRESETS["tiny_hybrid"].config, "float32", Settings(**settings))
+        assert pages <= plan.pages
+        return plan.slots
+
+    plan = plan_memory("tiny_hybrid", dtype="float32")
+    tight = {"memory": (plan.fixed + plan.page_bytes + 5 * plan.sequence_bytes // 2) * 8 // 7, "max_tokens": 64}
+    assert (slots(), slots(max_requests=40), slots(**tight)) == (16, 40, 3)
+    with pytest.raises(DoesNotFit, match="max_requests=4"):
+        slots(max_requests=4, **tight)
+
+
+@pytest.mark.parametrize("preset", ["tiny_hybrid", "tiny_mla"])
+def test_the_plan_counts_states_latent_pages_and_weights_of_both_types(preset):
+    config, settings = PRESETS[preset].config, Settings("rot4", state_dtype="float16", max_requests=3)
+    plan, _ = plan_pool(config, "bfloat16", settings)
+    weights = nnx.eval_shape(lambda: Decoder(config, jnp.bfloat16, nnx.Rngs(0)))
+    state = jax.eval_shape(lambda: State.empty(settings.layouts(config, "bfloat16"), 5, 3))
+    sizes = [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree)) for tree in (weights, state)]
+    assert sizes == [plan.weights, 5 * plan.page_bytes + plan.states]
+
+
+def test_a_model_with_no_attention_layer_is_refused():
+    config = PRESETS["tiny_hybrid"].config
+    with pytest.raises(InputError, match="all 3 layers are GDN"):
+        plan_pool(replace(config, layers=config.layers[:3]), None, Settings())
 
 
 def test_planning_and_refusing_do_not_start_jax():
