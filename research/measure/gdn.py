@@ -17,7 +17,7 @@ from research.measure.attention import pools_for_cold_cache
 
 VERIFY_ROWS = 16
 """Wider spans are timed as prefill."""
-_CHECKED_ROWS = 256
+_EARLIER_ROWS, _CHECKED_ROWS = 16, 256
 _CALLS, _MOST_COPIES, _MOST_LAPS = 8, 64, 64
 _BYTES_PER_DISPATCH = 25e9
 _STRETCH = 256
@@ -64,18 +64,26 @@ def time_gdn(
 ) -> GdnTiming:
     """Device time per call on random normal bfloat16 rows, with the convolution, the gates and the output norm.
 
-    Up to 16 rows follow 16 earlier tokens of each sequence, and more are whole prompts. One compiled chain feeds each
-    call's output to the next as its gate, so that no two overlap, and takes copies of all else in turn, so that L2 is
-    cold. As in a model's step, the chain plans its work once.
+    Up to 16 rows follow at least 16 earlier tokens, and more are whole prompts. One compiled chain feeds each call's
+    output to the next as its gate, so that no two overlap, and takes copies of all else in turn, so that L2 is cold.
+    As in a model's step, the chain plans its work once.
     """
     if batch < 1 or rows < 1:
         raise InputError(f"GDN cannot take {batch} sequences of {rows} rows; give at least 1 of each")
     gdn, prefill, dtype = select_gdn(route, shape, tiles), rows > VERIFY_ROWS, jnp.bfloat16
-    start, state = 0 if prefill else VERIFY_ROWS, GdnState.empty(shape, batch, state_dtype, dtype)
+    start, state = (
+        0 if prefill else rows * math.ceil(_EARLIER_ROWS / rows),
+        GdnState.empty(shape, batch, state_dtype, dtype),
+    )
     params, sequences = random_params(shape, dtype, seed), random_inputs(shape, (batch, start + rows), dtype, seed)
-    if start:
-        _, state = gdn(params, GdnInputs(*(x[:, :start] for x in sequences)), state, _spans(batch, 0, start))
-    inputs, spans = GdnInputs(*(x[:, start:] for x in sequences)), _spans(batch, start, rows)
+    sequences = jax.device_get(sequences)
+
+    def operands(start: int) -> tuple[GdnInputs, GdnBatch]:
+        return GdnInputs(*(x[:, start : start + rows] for x in sequences)), _spans(batch, start, rows)
+
+    for inputs, spans in map(operands, range(0, start, rows)):
+        _, state = gdn(params, inputs, state, spans)
+    inputs, spans = operands(start)
 
     moved = sum(x.nbytes for x in inputs) + inputs.z.nbytes + (1 if prefill else 2) * state.matrix.nbytes
     copies = min(pools_for_cold_cache(moved), _MOST_COPIES) if jax.default_backend() == "gpu" else 1
@@ -83,7 +91,7 @@ def time_gdn(
     if gdn.route != "reference":  # Short calls are repeated on the device, or the host's dispatch would be timed.
         calls = math.ceil(_CALLS / copies) * copies
         laps = min(math.ceil(_BYTES_PER_DISPATCH / (moved * calls)), _MOST_LAPS)
-    layers, states = ([jax.tree.map(jnp.copy, x) for _ in range(copies)] for x in ((params, inputs), state))
+    layers, states = ([jax.tree.map(jnp.array, x) for _ in range(copies)] for x in ((params, inputs), state))
 
     def chain(layers: list[_Layer], states: list[GdnState], spans: GdnBatch) -> tuple[Array, list[GdnState]]:
         spans = spans._replace(prefill=True if prefill else None)

@@ -5,7 +5,7 @@ the block then takes a slab of rows at a time through every token, in float32, a
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ def recurrent(
             zeros = plgpu.layout_cast(jnp.zeros((padded, DIM), jnp.float32), BY_WARP)
             vectors.store(target._replace(where=(token >= work.rows) & (token < width)), zeros, BY_WARP)
 
-    launch: Any = functools.partial(
+    launch = functools.partial(
         plgpu.kernel,
         gdn_recurrent,
         scratch_types=[
@@ -103,7 +103,8 @@ def recurrent(
                 plgpu.SMEM((DIM // slab, slab, DIM), state.matrix.dtype),
                 plgpu.Barrier(num_barriers=DIM // slab),
                 plgpu.SMEM((4 * tokens, DIM), jnp.float32),
-                *[plgpu.SMEM((padded,), jnp.float32)] * 2,
+                plgpu.SMEM((padded,), jnp.float32),
+                plgpu.SMEM((padded,), jnp.float32),
                 plgpu.SMEM((padded, DIM), jnp.float32),
             )
         ],

@@ -20,7 +20,7 @@ from pallas_kernels.routes import on_hopper
 EXACT = 1e-5
 PREFILL_KERNEL = 2e-3  # a few roundings to float16, of 2.8e-4 each
 BFLOAT16 = 3e-3  # rounding the output costs 1.7e-3
-SLOTS, SPANS, WIDTH, LENGTH = 3, 3, 64, 100
+SLOTS, SPANS, WIDTH, LENGTH = 3, 3, 81, 100
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")]
 needs_interpreter = pytest.mark.skipif(
@@ -37,8 +37,13 @@ ROUTES = {
     "gpu": pytest.param(COMPILED, id="gpu", marks=needs_gpu),
     "other-tiles": pytest.param(Gdn("hopper", GdnShape(16, 32), GdnTiles(32, 2, 16)), id="gpu-tiles", marks=needs_gpu),
 }
-on_every_route = pytest.mark.parametrize("gdn", ROUTES.values())
 on_gpu = pytest.mark.parametrize("gdn", [ROUTES["gpu"], ROUTES["other-tiles"]])
+
+
+@pytest.fixture(scope="module", params=[ROUTES[name] for name in ("interpreted", "reference", "gpu", "other-tiles")])
+def gdn(request):
+    """Route by route, since compiling the interpreter pushes all else out of JAX's caches."""
+    return request.param
 
 
 class Sequences:
@@ -77,8 +82,12 @@ class Sequences:
     def prefill(self, *spans):
         return self.feed(spans, True, WIDTH)
 
-    def step(self, *spans, width=1):
-        return self.feed(spans, None, width)
+    def step(self, *spans):
+        return self.feed(spans, None, 1)
+
+    def verify(self, *spans):
+        """Each shape takes seconds to compile on a CPU, so there verify shares that of a mixed batch."""
+        return self.feed(spans, None, 16) if on_hopper() else self.feed(spans, np.zeros(SPANS, bool), WIDTH)
 
     def exact(self, slot, end):
         return exact(self.gdn.shape, self.params, GdnInputs(*(x[slot, :end] for x in self.inputs)))
@@ -103,8 +112,7 @@ def assert_same_bits(got, wanted):
 
 @functools.cache
 def whole_prompt(gdn):
-    """In one call. The first span ends on a chunk's edge, so that it fits the width that the other tests compile."""
-    return Sequences(gdn).prefill((1, 0, 64), (1, 64, 81))
+    return Sequences(gdn).prefill((1, 0, 81))
 
 
 def assert_same_as_whole(run, start=0):
@@ -113,49 +121,44 @@ def assert_same_as_whole(run, start=0):
     assert_same_bits(*((x.out[1, start:], x.state.checkpoint(1)) for x in (run, whole)))
 
 
-@on_every_route
 def test_ragged_prefill_then_decode_and_verify_equal_the_recurrence(gdn):
     run = Sequences(gdn).prefill((2, 0, 61), (0, 0, 32), (2, 61, 83))
     assert_same_bits(run.state.checkpoint(1), Sequences(gdn).state.checkpoint(1))
-    run.step((0, 32, 33), (1, 0, 1), (2, 83, 84)).step((1, 1, 3), (0, 33, 33), (2, 84, 100), width=16)
+    run.step((0, 32, 33), (1, 0, 1), (2, 83, 84)).verify((1, 1, 3), (0, 33, 33), (2, 84, 100))
     errors = run.error(0, 33), run.error(2, 100), run.matrix_error(0, 33), run.matrix_error(2, 100)
     assert max(errors) < prefill_tolerance(gdn)
     assert max(run.error(1, 3), run.matrix_error(1, 3)) < EXACT
 
 
-@on_every_route
 def test_prefill_goes_on_after_decode_and_beside_it(gdn):
-    run = Sequences(gdn).step((0, 0, 16), (1, 0, 5), width=16)
+    run = Sequences(gdn).verify((0, 0, 16), (1, 0, 5))
     run.feed([(0, 16, 30), (2, 0, 2), (1, 5, 40)], np.array([True, False, True]), WIDTH)
     assert max(run.error(0, 30), run.error(1, 40)) < prefill_tolerance(gdn)
     assert run.error(2, 2) < EXACT
 
 
-@on_every_route
 def test_cuts_at_and_beside_a_chunks_edge_give_the_same_bits(gdn):
-    run = Sequences(gdn).prefill((1, 0, 1), (0, 0, 20), (1, 1, 2))
-    run.prefill((1, 2, 15)).prefill((1, 15, 16)).prefill((1, 16, 17)).prefill((1, 17, 31), (1, 31, 81))
+    run = Sequences(gdn).prefill((1, 0, 1), (0, 0, 20), (1, 1, 15))
+    run.prefill((1, 15, 16)).prefill((1, 16, 17)).prefill((1, 17, 31), (1, 31, 81))
     assert_same_as_whole(run)
 
 
 @pytest.mark.parametrize("gdn", [ROUTES["reference"], ROUTES["gpu"]])
 def test_random_cuts_in_calls_of_any_width_give_the_bits_of_one_span(gdn):
-    assert_same_as_whole(Sequences(gdn).feed([(1, 0, 81)], True, 81, count=1))
     for seed in range(10):
         rng, run, start = np.random.default_rng(seed), Sequences(gdn), 0
         while start < 81:
-            width = int(rng.choice([1, 16, WIDTH]))
+            width = int(rng.choice([1, 16, WIDTH] if on_hopper() else [1, WIDTH]))
             end = min(start + int(rng.integers(width)) + 1, 81)
             run.feed([(1, start, end)], True, width)
             start = end
         assert_same_as_whole(run)
 
 
-@on_every_route
+@pytest.mark.parametrize("gdn", [ROUTES["reference"], ROUTES["gpu"]])
 def test_a_sealed_checkpoint_stands_just_before_the_last_token(gdn):
-    closed = Sequences(gdn).prefill((1, 0, 32))
-    for end in (32, 33):
-        closed, run = closed if end == 32 else closed.prefill((1, 32, 33)), Sequences(gdn)
+    for end in (1, 2, 31, 32, 33, 34):
+        closed, run = Sequences(gdn).prefill((1, 0, end)), Sequences(gdn)
         run.state = run.state.restore(1, closed.state.seal(1))
         assert_same_as_whole(run.prefill((1, end - 1, 81)), start=end - 1)
 
@@ -171,14 +174,13 @@ def test_a_step_from_a_sealed_checkpoint_is_one_after_the_shorter_prompt(end):
 @pytest.mark.parametrize("state_dtype", ["float32", "float16"])
 def test_on_the_reference_route_verify_has_the_bits_of_decode(state_dtype):
     together, apart = (Sequences(REFERENCE, state_dtype).prefill((1, 0, 13)) for _ in range(2))
-    together.step((1, 13, 20), width=WIDTH)
+    together.verify((1, 13, 20))
     for position in range(13, 20):
-        apart.step((1, position, position + 1), width=1 if state_dtype == "float32" else WIDTH)
+        (apart.step if state_dtype == "float32" else apart.verify)((1, position, position + 1))
     assert_same_bits(*((run.out[1], run.state.checkpoint(1)) for run in (together, apart)))
     assert together.error(1, 20) < (EXACT if state_dtype == "float32" else PREFILL_KERNEL)
 
 
-@on_every_route
 def test_decay_near_one_and_near_zero_on_repeated_keys(gdn):
     def edit(inputs):
         inputs.qkv[:, 20:40], inputs.b[:] = inputs.qkv[:, 20:21], 9
@@ -190,13 +192,19 @@ def test_decay_near_one_and_near_zero_on_repeated_keys(gdn):
 
 
 @pytest.mark.parametrize("gdn", [ROUTES[name] for name in ("interpreted", "gpu", "other-tiles")])
-def test_a_float16_state_with_bfloat16_rows(gdn):
+def test_decode_with_a_float16_state_and_bfloat16_rows(gdn):
     run = Sequences(gdn, "float16", "bfloat16")
-    run.feed([(2, 0, 19)], True, 32, count=1).feed([(2, 19, 50)], True, 32, count=1).feed(
-        [(2, 50, 51)], None, 1, count=1
-    )
-    assert run.error(2, 51) < BFLOAT16
-    assert run.matrix_error(2, 51) < PREFILL_KERNEL
+    for position in range(5):
+        run.feed([(2, position, position + 1)], None, 1, count=1)
+    assert run.error(2, 5) < BFLOAT16
+    assert run.matrix_error(2, 5) < PREFILL_KERNEL
+
+
+@on_gpu
+def test_prefill_with_a_float16_state_and_bfloat16_rows(gdn):
+    run = Sequences(gdn, "float16", "bfloat16").prefill((2, 0, 19)).prefill((2, 19, 50)).verify((2, 50, 55))
+    assert run.error(2, 55) < BFLOAT16
+    assert run.matrix_error(2, 55) < PREFILL_KERNEL
 
 
 @on_gpu

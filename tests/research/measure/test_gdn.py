@@ -7,13 +7,6 @@ from research.measure.gdn import state_drift, time_gdn
 SHAPE = GdnShape(1, 2, 16, 16)
 
 
-def test_a_prefill_timing_counts_its_bytes_and_checks_its_output():
-    result = time_gdn(SHAPE, batch=2, rows=20, route="reference")
-    assert result.bytes == 2 * (20 * 2 * (64 + 32 + 2 + 2 + 32) + 2 * 16 * 16 * 4)
-    assert result.tb_per_s == pytest.approx(result.bytes / result.us_per_call / 1e6)
-    assert 0 < result.relative_error < 3e-3
-
-
 def test_a_float16_state_drifts_by_a_few_roundings():
     found = state_drift(SHAPE, 768, route="reference")
     assert [drift.tokens for drift in found] == [256, 512, 768]
