@@ -130,8 +130,8 @@ def _rotary_last(slot: Slot, heads: int) -> np.ndarray:
 
 
 def _mla_down(slot: Slot) -> Source:
-    modules = dict(zip(("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"), slot.parts, strict=True))
-    return _rows(slot, modules, _rotary_last(slot, 1))
+    query, key = slot.parts
+    return _rows(slot, {"self_attn.q_a_proj": query, "self_attn.kv_a_proj_with_mqa": key}, _rotary_last(slot, 1))
 
 
 def _mla_query_up(slot: Slot) -> Source:
