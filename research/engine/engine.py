@@ -36,7 +36,8 @@ class Engine:
         self._attention = next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
         self._page_layout = next(layout for layout in self.layouts if isinstance(layout, PageLayout))
         self.weights = Weights.of(model.decoder)
-        self.step = make_step(self.mixers, model.end_tokens, Matmul(self.route))
+        self.matmul = Matmul(self.route)
+        self.step = make_step(self.mixers, model.end_tokens, self.matmul)
         if gpu := claim_device().gpu:
             use_compilation_cache()
         self.chunk = settings.chunk_for(gpu)
@@ -51,9 +52,8 @@ class Engine:
             *(self.pages, settings.page_size, self.chunk, settings.prompt_cache, self.prefill_width),
             *(self.max_requests, settings.closing_call, hybrid),
         )
-        self._loop = Loop(
-            scheduler, partial(State.empty, self.layouts, self.pages, self.max_requests), self.table_pages
-        )
+        state = partial(State.empty, self.layouts, self.pages, self.max_requests)
+        self._loop = Loop(scheduler, state, self.table_pages)
 
     @classmethod
     def load(

@@ -6,7 +6,6 @@ import numpy as np
 
 from models.config import MoeConfig
 from pallas_kernels.errors import InputError
-from pallas_kernels.matmul import Matmul
 from research.engine import Engine
 from research.engine.batch import StepBatch
 from research.engine.step import Outputs, State, Step, Weights, make_step
@@ -17,7 +16,7 @@ class ExpertCounter:
 
     def __init__(self, engine: Engine) -> None:
         self._plain: Step = engine.step
-        self._counting = make_step(engine.mixers, engine.model.end_tokens, Matmul(engine.route), count_experts=True)
+        self._counting = make_step(engine.mixers, engine.model.end_tokens, engine.matmul, count_experts=True)
         self._counts: dict[int, list[int]] = {}  # By the step's sequences.
 
     def __call__(self, weights: Weights, state: State, batch: StepBatch) -> tuple[Outputs, State]:

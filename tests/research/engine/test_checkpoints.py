@@ -140,6 +140,21 @@ def test_equal_prompts_sent_together_are_computed_once():
     assert [request.cached_tokens for request in Toy().run(*(Request([1] * 10, 2) for _ in range(3)))] == [0, 9, 9]
 
 
+@pytest.mark.parametrize(
+    ("exact", "steps"),
+    [
+        (True, [[(0, 4, True), (4, 2, True)], [(6, 4, False)], [(10, 1, False)]]),
+        (False, [[(0, 4, True), (4, 4, True), (8, 3, True)]]),
+    ],
+)
+def test_a_preempted_answer_is_prefilled_unless_its_bits_are_promised(exact, steps):
+    planner = Scheduler(8, PAGE, chunk=64, width=4, hybrid=Hybrid(1, 1, exact))
+    planner.add(Request([1] * 6, 6, ids=[2] * 5))
+    plans = list(iter(planner.plan, None))
+    assert [[(span.start, len(span.tokens), span.prefill) for span in plan.spans] for plan in plans] == steps
+    assert [save.checkpoint.position for plan in plans for save in plan.saves] == [5] * exact
+
+
 def test_no_more_requests_run_than_there_are_states():
     toy = Toy(slots=3)
     toy.run(*(Request([token], 4) for token in range(7)))
