@@ -47,6 +47,11 @@ def spread(along: Shaped[Array, " length"], axis: int, shape: tuple[int, ...], l
     return plgpu.layout_cast(lax.broadcast_in_dim(along, shape, [axis]), layout)
 
 
+def in_every_row(ref: Ref, rows: int, layout: Layout) -> Shaped[Array, "rows columns"]:
+    """A vector from global or shared memory."""
+    return spread(plgpu.load(ref, layout=layout.reduce(0), optimized=False), 1, (rows, *ref.shape), layout)
+
+
 def load(shape: tuple[int, int], layout: Layout, *sources: Rows) -> Shaped[Array, "rows columns"]:
     """Each row from the last source that takes it, or zeros. The sources have one type."""
     result = tile(shape, sources[0].ref.dtype, layout)

@@ -37,7 +37,7 @@ def finish(
         result = pointwise.gated_norm(
             vectors.load(_TILE, _LAYOUT, Rows(raw, (block * heads + head) * BLOCK + within, 0, live)),
             vectors.load(_TILE, _LAYOUT, Rows(z, row, head * DIM, live)),
-            vectors.spread(plgpu.load(scale, layout=_LAYOUT.reduce(0), optimized=False), 1, _TILE, _LAYOUT),
+            vectors.in_every_row(scale, _TILE[0], _LAYOUT),
             params.eps,
             _LAYOUT,
         )

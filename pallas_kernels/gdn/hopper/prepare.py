@@ -79,10 +79,8 @@ def _block(
     row, first_head = vectors.row_numbers(BLOCK, LAYOUT), key_head * shape.group
     place, in_chunk, paired = block * BLOCK + row, row & (CHUNK - 1), row + (row & -CHUNK)
     position, count = place - run.origin, jnp.where(run.start > 0, state.carried[run.slot, first_head], 0)
-    own, carried = (
-        (position >= run.start) & (position < run.end),
-        (position >= run.start - count) & (position < run.start),
-    )
+    own = (position >= run.start) & (position < run.end)
+    carried = (position >= run.start - count) & (position < run.start)
     lags = range(shape.taps - 1, -1, -1)
     tap_rows = [memory.gather(sources, jnp.maximum(place - lag, 0), _PER_ROW) for lag in lags]
 
@@ -94,15 +92,7 @@ def _block(
             fresh = Rows(inputs.qkv, source, channel, own & (position - lag >= run.start))
             return vectors.load(_TILE, WIDE, remembered._replace(where=own & (position >= lag)), fresh)
 
-        weights = [
-            vectors.spread(
-                plgpu.load(params.conv.at[i, pl.ds(channel, DIM)], layout=WIDE.reduce(0), optimized=False),
-                1,
-                _TILE,
-                WIDE,
-            )
-            for i in range(shape.taps)
-        ]
+        weights = [vectors.in_every_row(params.conv.at[i, pl.ds(channel, DIM)], BLOCK, WIDE) for i in range(shape.taps)]
         return pointwise.convolved(list(map(tap, lags, tap_rows)), weights)
 
     def unit(x: Array) -> Float16[Array, "64 dim"]:

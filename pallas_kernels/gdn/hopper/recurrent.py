@@ -158,9 +158,7 @@ def _advance(work: _Head, carried: Int32[Array, ""], shared: _Shared, index: Int
     """One slab through the carried rows and then the span's own."""
     state, (_, slab, _), layout = work.state, shared.slabs.shape, vectors.layout(8, 16 // shared.slabs.dtype.itemsize)
     shape, part, own = (slab, DIM), pl.ds(index * slab, slab), (work.slot, work.head)
-
-    def across(ref: Ref) -> Float32[Array, "slab dim"]:
-        return spread(plgpu.load(ref, layout=layout.reduce(0), optimized=False), 1, shape, layout)
+    across = functools.partial(vectors.in_every_row, rows=slab, layout=layout)
 
     def step(matrix: Array, key: Ref, value: Ref, decay: Array, beta: Array) -> Float32[Array, "slab dim"]:
         k, v, matrix = across(key), plgpu.load(value, layout=layout.reduce(1), optimized=False), matrix * decay
@@ -186,4 +184,4 @@ def _advance(work: _Head, carried: Int32[Array, ""], shared: _Shared, index: Int
     )
     matrix = lax.fori_loop(work.start - carried, work.start, carried_row, matrix)
     matrix = own_row(0, matrix) if shared.qkv.shape[0] == 4 else lax.fori_loop(0, work.rows, own_row, matrix)
-    vectors.store(Rows(state.matrix.at[own], index * slab + row_numbers(slab, layout)), matrix, layout)
+    vectors.store(Rows(state.matrix.at[*own, part], row_numbers(slab, layout)), matrix, layout)

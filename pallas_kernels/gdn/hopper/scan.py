@@ -21,7 +21,7 @@ from pallas_kernels.gdn.operands import GdnShape
 from pallas_kernels.gdn.state import CHUNK, GdnState
 from pallas_kernels.gdn.tiles import GdnTiles
 from pallas_kernels.mosaic import memory, sync, vectors
-from pallas_kernels.mosaic.accumulators import LAYOUT, multiply_add, spread, zeros
+from pallas_kernels.mosaic.accumulators import LAYOUT, multiply_add, zeros
 from pallas_kernels.mosaic.inline import Ref
 
 _HALF, _CHUNKS = DIM // 2, BLOCK // CHUNK
@@ -90,7 +90,7 @@ def _scan_run(
     base, half = first_position(run.start), pl.ds(part * _HALF, _HALF)
     first, chunks = lax.div(base + run.origin, BLOCK), pl.cdiv(run.end - base, CHUNK)
     blocks = pl.cdiv(chunks, _CHUNKS)
-    stored = vectors.Rows(matrices.at[run.slot, head], part * _HALF + vectors.row_numbers(_HALF, LAYOUT))
+    stored = vectors.Rows(matrices.at[run.slot, head, half], vectors.row_numbers(_HALF, LAYOUT))
 
     def fetch(step: Array) -> None:
         block, stage = first + step, lax.rem(step, tiles.stages)
@@ -134,9 +134,9 @@ def _chunk(
         """What the matrix gives for each key and query, and meanwhile all that does not depend on it."""
         plgpu.wgmma(acc, matrix.astype(jnp.float16), shared.keys_queries.at[stage, paired].transpose((1, 0)))
         v = plgpu.load(shared.values.at[stage, tokens].transpose((1, 0)), layout=LAYOUT).astype(jnp.float32)
-        since_start = plgpu.load(shared.since_start.at[stage, tokens], layout=LAYOUT.reduce(0), optimized=False)
+        since_start = vectors.in_every_row(shared.since_start.at[stage, tokens], _HALF, LAYOUT)
         decayed = lax.optimization_barrier(matrix * shared.since_start[stage, chunk * CHUNK + CHUNK - 1])
-        return acc[...], v, spread(since_start, 1, v.shape), decayed
+        return acc[...], v, since_start, decayed
 
     found, v, since_start, matrix = pl.run_scoped(read, plgpu.ACC((_HALF, 2 * CHUNK), jnp.float32))
     errors = (v - found[:, :CHUNK] * since_start).astype(jnp.float16)

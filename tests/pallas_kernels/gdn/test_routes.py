@@ -171,12 +171,12 @@ def test_a_step_from_a_sealed_checkpoint_is_one_after_the_shorter_prompt(end):
     assert_same_bits(*((run.out[1], run.state.matrix[1], run.state.conv[1]) for run in runs))
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("state_dtype", ["float32", pytest.param("float16", marks=needs_gpu)])
 def test_on_the_reference_route_verify_has_the_bits_of_decode(state_dtype):
     together, apart = (Sequences(REFERENCE, state_dtype).prefill((1, 0, 13)) for _ in range(2))
     together.verify((1, 13, 20))
     for position in range(13, 20):
-        (apart.step if state_dtype == "float32" else apart.verify)((1, position, position + 1))
+        apart.step((1, position, position + 1))
     assert_same_bits(*((run.out[1], run.state.checkpoint(1)) for run in (together, apart)))
     assert together.error(1, 20) < (EXACT if state_dtype == "float32" else PREFILL_KERNEL)
 
