@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Float
 
+from models.config import AttentionConfig
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
 from pallas_kernels.errors import InputError
-from pallas_kernels.matmul import Matmul
 from research.engine import Engine
 from research.engine.batch import StepBatch
 from research.engine.step import Outputs, State, Weights, make_step
@@ -42,14 +42,13 @@ def unpaged(engine: Engine, context: int, seed: int = 0) -> Engine:
     """A copy to time on one sequence. Its attention reads `context` random tokens, so its answers mean nothing."""
     if library() == "cudnn" and engine.dtype != "bfloat16":
         raise InputError(f"cuDNN's attention takes no {engine.dtype}; choose model.dtype=bfloat16")
-    if any((layer.mixer.window or context) < context for layer in engine.model.config.layers):
-        raise InputError(f"{engine.model_name} has a sliding window, which the unpaged step lacks; lower the context")
-    attentions = [_Unpaged(attention.route, attention.tiles) for attention in engine.attentions]
-    inner = make_step(attentions, engine.model.end_tokens, Matmul(engine.route))
-    held = [
-        tuple(jax.random.normal(jax.random.key(seed), (2, 1, context, layout.kv_heads, layout.head_dim), engine.dtype))
-        for layout in engine.layouts
-    ]
+    held = []
+    for mixer in (layer.mixer for layer in engine.model.config.layers):
+        if not isinstance(mixer, AttentionConfig) or (mixer.window or context) < context:
+            raise InputError(f"the unpaged step has no GDN, MLA or sliding window, which {engine.model_name} needs")
+        shape = (2, 1, context, mixer.kv_heads, mixer.head_dim)
+        held.append(tuple(jax.random.normal(jax.random.key(seed), shape, engine.dtype)))
+    inner = make_step([_Unpaged(engine.route)] * len(held), engine.model.end_tokens, engine.matmul)
 
     def step(weights: Weights, state: State, batch: StepBatch) -> tuple[Outputs, State]:
         caches: Any = tuple(_Caches(pool, *arrays) for pool, arrays in zip(state.pools, held, strict=True))

@@ -3,7 +3,7 @@ import hashlib
 import pytest
 from omegaconf import OmegaConf
 
-from experiments import compare, concurrency
+from experiments import compare
 from pallas_kernels.attention import Attention
 from pallas_kernels.formats import FORMATS
 from research import Engine
@@ -108,7 +108,11 @@ def test_a_sweep_over_formats_and_page_sizes_writes_one_file(decodelab):
 
 
 def test_unpaged_times_both_steps_and_refuses_what_it_cannot_compare(decodelab):
-    for wrong, cause in (("batch=2", "one sequence, not 2"), ("cache=rot4", "choose cache=bf16")):
+    for wrong, cause in (
+        ("batch=2", "one sequence, not 2"),
+        ("cache=rot4", "choose cache=bf16"),
+        ("model=tiny_mla", "no GDN, MLA"),
+    ):
         assert cause in decodelab("experiment=unpaged", wrong).stderr
     paged, unpaged = decodelab("experiment=unpaged", "context=100").rows.to_dict("records")
     assert (paged["kernel"], unpaged["kernel"], paged["bytes"]) == ("xla_paged", "xla_unpaged", unpaged["bytes"])
@@ -145,9 +149,8 @@ def test_a_row_names_the_kernel_that_ran(decodelab, monkeypatch, experiment, ker
     assert list(decodelab(f"experiment={experiment}", "context=32").rows["kernel"]) == [kernel]
 
 
-def test_requests_that_cannot_all_run_at_once_get_no_roofline(decodelab, monkeypatch):
-    monkeypatch.setattr(concurrency, "SLOTS", 1)
-    rows = decodelab("experiment=concurrency", "batch=2", "context=8", "max_new_tokens=4").rows
+def test_requests_that_cannot_all_run_at_once_get_no_roofline(decodelab):
+    rows = decodelab("experiment=concurrency", "max_requests=1", "batch=2", "context=8", "max_new_tokens=4").rows
     assert list(rows["roofline_fraction"].notna()) == [True, False]
 
 

@@ -24,16 +24,25 @@ SHAPES = [
 ]
 GRID = [(name, shape) for name in FORMATS for shape in SHAPES]
 SHARE = [(name, SHAPES[i % len(SHAPES)]) for i, name in enumerate(FORMATS)]
+# Partial RoPE and latent caches: a shape goes on with the pairs that turn, and the latent.
+PARTIAL, LATENT = (256, 1, 6, True, "bfloat16", 32), (96, 1, 5, False, "bfloat16", 8, 64)
+SHARE = [(name, PARTIAL if name == "rk4v4" else shape) for name, shape in SHARE] + [("int8", LATENT)]
+GRID += [("bf16", PARTIAL), ("rot4", PARTIAL), ("bf16", (64, 1, 2, False, "float32", 0))]
+GRID += [("int8", LATENT), ("f32", (192, 1, 4, False, "float32", 0, 128))]
+GRID += [(name, (576, 1, 20, False, "bfloat16", 32, 512)) for name in FORMATS]
 TABLE = jnp.array([2, 0])
 
 
 def arguments(name, shape):
     """Three rows across a page edge, then a span that is all padding."""
-    dim, kv_heads, heads, normed, dtype = shape
+    dim, kv_heads, heads, normed, dtype, pairs, latent = shape + (shape[0] // 2, None)[len(shape) - 5 :]
     rng = np.random.default_rng(0)
-    vectors, angles = rng.normal(0, 3, (2, 4, heads + 2 * kv_heads, dim)), rng.uniform(0, 7, (2, 4, dim // 2))
+    vectors, angles = (
+        rng.normal(0, 3, (2, 4, heads + (1 if latent else 2 * kv_heads), dim)),
+        rng.uniform(0, 7, (2, 4, pairs)),
+    )
     norm = HeadNorm(*jnp.asarray(rng.normal(1, 0.3, (2, dim)), dtype), eps=0.5) if normed else None
-    cache = PagedCache.random(PageLayout(FORMATS[name], kv_heads, dim, 32), 3, jax.random.key(0))
+    cache = PagedCache.random(PageLayout(FORMATS[name], kv_heads, dim, 32, latent), 3, jax.random.key(0))
     batch = Batch(jnp.stack([TABLE, jnp.array([1, 1])]), jnp.array([30, 5]), jnp.array([3, 0]))
     return Heads(jnp.asarray(vectors, dtype), jnp.cos(angles), jnp.sin(angles)), norm, cache, batch
 
