@@ -120,7 +120,7 @@ def _store_normalized(x: Ref, gain: Ref, eps: float, x_smem: Ref, scratch: Ref, 
 
     def normalized(row: int) -> Float[Array, "fold padded"]:
         values = memory.gather(x, row * shape.inputs + index, rows.LAYOUT).astype(jnp.float32)
-        squares = sum((values * values)[:, i : i + rows.LANES] for i in range(0, shape.depth, rows.LANES))
+        squares: Array = sum((values * values)[:, i : i + rows.LANES] for i in range(0, shape.depth, rows.LANES))  # pyright: ignore[reportAssignmentType]
         lanes = sync.reduce_columns("add", squares, scratch, rows.LAYOUT)
         lanes = plgpu.layout_cast(lax.broadcast_in_dim(lanes, (shape.fold, rows.LANES), [1]), rows.LAYOUT)
         unit = lax.rsqrt(rows.reduce_runs(lanes, rows.LANES, lax.add) / shape.inputs + eps)

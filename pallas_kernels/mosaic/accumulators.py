@@ -1,5 +1,7 @@
 """float32 tiles in the layout of `wgmma`'s results."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -25,11 +27,17 @@ def spread(along: Float32[Array, " length"], axis: int, shape: tuple[int, ...]) 
     return plgpu.layout_cast(lax.broadcast_in_dim(along, shape, [axis]), LAYOUT)
 
 
-def multiply_add(acc: Float32[Array, "m n"], left: Float[Array, "m k"] | Ref, right: Ref) -> Float32[Array, "m n"]:
+def multiply_add(
+    acc: Float32[Array, "m n"],
+    left: Float[Array, "m k"] | Ref,
+    right: Ref,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> Float32[Array, "m n"]:
     """`acc + left @ right`"""
 
     def multiply(acc: Ref) -> None:
         plgpu.wgmma(acc, left, right)
+        meanwhile()
 
     accumulator: Ref = plgpu.ACC.init(acc)
     return pl.run_state(multiply)(accumulator)

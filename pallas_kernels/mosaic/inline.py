@@ -76,8 +76,8 @@ def from_registers(registers: Sequence[ir.Value], like: plgpu.ShapeDtypeStruct) 
 
 def from_elements(values: Sequence[ir.Value], like: plgpu.ShapeDtypeStruct) -> mgpu.FragmentedArray:
     """The inverse of `elements`."""
-    length = like.layout.to_mgpu().vector_length
-    if length > 1:
+    layout: Layout = like.layout.to_mgpu()
+    if (length := layout.vector_length) > 1:
         register = ir.VectorType.get((length,), values[0].type)
         values = [vector.from_elements(register, values[i : i + length]) for i in range(0, len(values), length)]
     return from_registers(values, like)

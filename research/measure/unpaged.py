@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float
 
 from models.config import AttentionConfig
-from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads
 from pallas_kernels.errors import InputError
 from research.engine import Engine
 from research.engine.batch import StepBatch
@@ -16,7 +16,7 @@ from research.engine.step import Outputs, State, Weights, make_step
 
 
 class _Caches(NamedTuple):
-    pool: PagedCache
+    pool: Any
     keys: Float[Array, "1 tokens kv_heads dim"]
     values: Float[Array, "1 tokens kv_heads dim"]
 
