@@ -1,4 +1,4 @@
-"""Other libraries' attention kernels, timed as ours are: `python -m research.measure.peers --help`.
+"""Other libraries' kernels, timed as ours are: `python -m research.measure.peers --help`.
 
-They run in processes of their own, on the PyTorch and FlashInfer of the GPU host. Neither is a dependency.
+They run in processes of their own, on the PyTorch, FlashInfer and fla-core of the GPU host. None is a dependency.
 """

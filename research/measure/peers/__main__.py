@@ -1,4 +1,4 @@
-"""Time other libraries' attention on a Hopper GPU, and append the results to a CSV file.
+"""Time other libraries' kernels on a Hopper GPU, and append the results to a CSV file.
 
 Each group runs in a process of its own. A case that fails becomes a row that says why.
 """
@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from research.measure.peers.cases import FLASHINFER_GROUPS, TORCH_GROUPS
+from research.measure.peers.cases import FLASHINFER_GROUPS, NEEDS, TORCH_GROUPS
 from research.measure.peers.record import record
 
 
@@ -27,7 +27,7 @@ def main() -> int:
         re.compile(args.only)
     except re.error as error:
         parser.exit(2, f"--only {args.only!r} is not a regular expression: {error}\n")
-    needed = ["torch"] if set(args.groups) <= set(TORCH_GROUPS) else ["torch", "flashinfer"]
+    needed = ["torch", *sorted({NEEDS[group] for group in args.groups if group in NEEDS})]
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         parser.exit(2, f"these peers need {' and '.join(missing)} on the import path: see docs/experiments.md\n")
     args.csv.parent.mkdir(parents=True, exist_ok=True)

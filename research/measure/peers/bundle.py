@@ -1,4 +1,4 @@
-"""Pack FlashInfer for a GPU host without network (x86-64, Python 3.12), as FOLDER/peers.tar.xz.
+"""Pack FlashInfer and fla-core for a GPU host without network (x86-64, Python 3.12), as FOLDER/peers.tar.xz.
 
 The wheels are merged into one importable tree, with no file changed. Most of FlashInfer's wheel is generated source
 of kernels that the benchmarks never call, and that is left out. Needs pip.
@@ -14,7 +14,7 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
-PINS = ["flashinfer-python==0.7.8", "apache-tvm-ffi==0.1.16"]
+PINS = ["flashinfer-python==0.7.8", "apache-tvm-ffi==0.1.16", "fla-core==0.6.2"]
 TARGET = [
     "--python-version=3.12",
     "--implementation=cp",

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-TORCH_GROUPS = ("copy", "sdpa")
+TORCH_GROUPS = ("copy", "sdpa", "gdn")
 FLASHINFER_GROUPS = ("fa2", "xqa", "fa3")
+NEEDS = {"compile": "flashinfer", "gdn": "fla"} | dict.fromkeys(FLASHINFER_GROUPS, "flashinfer")
+"""What a group imports beside PyTorch."""
 
 HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 DECODE = {

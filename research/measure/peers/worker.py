@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from research.measure.peers import unpaged
+from research.measure.peers import gdn, unpaged
 from research.measure.peers.cases import FLASHINFER_GROUPS, Case
 from research.measure.peers.record import record
 
@@ -41,6 +41,8 @@ def _cases(group: str) -> Iterator[Case]:
         return unpaged.sdpa_cases()
     if group == "copy":
         return unpaged.copy_cases()
+    if group == "gdn":
+        return gdn.gdn_cases()
     from research.measure.peers.paged import fa3_cases, paged_cases  # the groups above run without FlashInfer
 
     return fa3_cases() if group == "fa3" else paged_cases(group)
