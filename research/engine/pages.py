@@ -55,6 +55,13 @@ class PageAllocator:
         if self._page_of.setdefault(digest, page) == page:
             self._digest_of[page] = digest
 
+    def renew(self, page: int, digest: bytes) -> None:
+        """Offers a page again. It takes the place of one with the same content that is gone, or has no user."""
+        if (earlier := self._page_of.get(digest, page)) in self._idle:
+            del self._idle[earlier], self._page_of[self._digest_of.pop(earlier)]
+            self._blank.append(earlier)
+        self.publish(page, digest)
+
     def release(self, pages: Sequence[int]) -> None:
         """Takes one sequence's pages in order. Its end is evicted first: a page is no use without those before it."""
         for page in reversed(pages):

@@ -157,6 +157,9 @@ class Scheduler:
 
     def _unseat(self, request: Request) -> None:
         seat = self.seats.pop(request)
+        if self._hybrid:  # For want of a checkpoint it may have made second copies of pages, which outlast the first.
+            for page, digest in zip(seat.pages[: seat.published].tolist(), seat.digests, strict=False):
+                self.allocator.renew(page, digest)
         self.allocator.release(seat.pages.tolist())
         self._slots.append(seat.slot)
         self._dry = False

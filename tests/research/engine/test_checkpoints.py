@@ -126,6 +126,11 @@ def test_a_hit_needs_the_pages_too():
     assert Toy(pages=5).hits(prompt, prompt, [0] * 15, prompt) == [0, 13, 0, 0]
 
 
+def test_a_prompt_that_computed_known_pages_again_outlasts_their_first_copies():
+    first, second = [1] * 10, [1] * 8 + [2] * 6
+    assert Toy(pages=9).hits(first, [4] * 10, second, [3] * 18, second) == [0, 0, 0, 0, 13]
+
+
 def test_the_least_recently_used_checkpoint_is_evicted():
     a, b, c = ([token] * 6 for token in range(3))
     assert Toy(kept=2).hits(a, b, a, c, a, b) == [0, 0, 5, 0, 5, 0]
