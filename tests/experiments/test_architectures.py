@@ -10,6 +10,7 @@ from experiments.jobs import plan
 from models import load_config, load_model
 from pallas_kernels.errors import InputError
 from research import Engine
+from research.measure import roofline
 from research.measure.attention import replay_error
 from research.measure.capture import Capture, capture
 from research.measure.work import prefill_flops, state_traffic_bytes, step_flops
@@ -54,7 +55,8 @@ def test_capacity_names_the_state_of_a_hybrid_only(decodelab):
     assert list(rows["state_bytes_per_sequence"].notna()) == [True, False]
 
 
-def test_attention_times_a_latent_cache(decodelab):
+def test_attention_times_a_latent_cache(decodelab, monkeypatch):
+    monkeypatch.setattr(roofline, "roofline_fraction", lambda *_, **__: 1.0)  # Measuring the ceilings takes seconds.
     [row] = decodelab("experiment=attention", "model=tiny_mla", "context=40").rows.to_dict("records")
     assert (row["head_dim"], row["latent"], row["bytes"], row["flops"]) == (192, 128, 40 * 384, 2 * 40 * 4 * 320)
     assert row["relative_error"] < 1e-2
