@@ -9,7 +9,6 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from models.blocks import Builder, Norm, add_branch
 from models.config import FeedForwardConfig, MoeConfig
 from pallas_kernels.matmul import Matmul
-from pallas_kernels.matmul.experts import mix_experts
 
 type Hidden = Float[Array, "*rows hidden"]
 type Chosen = Int[Array, "*rows top"]
@@ -46,7 +45,7 @@ class Moe(nnx.Module):
         chosen, weights = self.route(logits[:, : self.config.experts])
         if live is not None:
             chosen = jnp.where(live.reshape(-1, 1), chosen, chosen[0])
-        branch = mix_experts(rows, self.gate_up[...], self.down[...], chosen, weights).astype(jnp.float32)
+        branch = matmul.experts(rows, self.gate_up[...], self.down[...], chosen, weights).astype(jnp.float32)
         if self.shared is not None:
             shared = self.shared.down(self.shared.gate_up(rows, matmul, gated=True), matmul)
             branch += shared * jax.nn.sigmoid(logits[:, -1:]) if self.config.shared_gate else shared

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.matmul.reference import precision
 
+NAME = "xla_experts"
 _BLOCK = 16
 
 
@@ -42,6 +43,17 @@ def mix_experts(
 
     results = lax.map(block, (owners, seated.reshape(blocks, _BLOCK))).reshape(blocks * _BLOCK, -1)
     return (results[seats].reshape(rows, top, -1) * weights[..., None]).sum(axis=1).astype(x.dtype)
+
+
+def project_experts(
+    x: Float[Array, "rows inputs"], matrices: Float[Array, "experts outputs inputs"], chosen: Int[Array, "rows top"]
+) -> Float[Array, "rows top outputs"]:
+    """Each row times each matrix that it chose."""
+
+    def row(pair: tuple[Array, Array]) -> Float[Array, "top outputs"]:
+        return jnp.einsum("i,toi->to", pair[0], matrices[pair[1]], precision=precision(x.dtype))
+
+    return lax.map(row, (x, chosen))
 
 
 def _seats(choices: Int[Array, " choices"], experts: int) -> tuple[Int[Array, " choices"], Int[Array, " experts"]]:
