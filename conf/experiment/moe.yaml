@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /model: qwen36_35b_a3b
+
+experiment: moe
