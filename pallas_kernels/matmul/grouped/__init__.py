@@ -1,5 +1,6 @@
 """The experts' products on Hopper. Every row must choose distinct experts."""
 
+import functools
 from types import ModuleType
 
 import jax
@@ -29,8 +30,8 @@ def mix_experts(
 ) -> Float[Array, "rows hidden"]:
     """The sum is elementwise, in the order of choice, so XLA does it in the launch of whatever uses it."""
     results = _grouping(len(x)).swiglu(x, gate_up, down, chosen.astype(jnp.int32))
-    first, *others = (results[:, rank] * weights[:, rank, None] for rank in range(chosen.shape[1]))
-    return sum(others, start=first).astype(x.dtype)
+    terms = (results[:, rank] * weights[:, rank, None] for rank in range(chosen.shape[1]))
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
 @jax.jit

@@ -21,7 +21,7 @@ MAX_ROWS = 32
 def project(
     x: Float[Array, "rows inputs"], matrices: Float[Array, "experts outputs inputs"], chosen: Int32[Array, "rows top"]
 ) -> Float[Array, "rows top outputs"]:
-    cut = Cut.tuned(*x.shape, matrices.shape[1], gated=False)
+    cut = Cut.tuned(len(x), x.shape[1], matrices.shape[1], gated=False)
     return _to_choices(_padded(x, cut), matrices, chosen, cut, stride=0, dtype=x.dtype)
 
 
