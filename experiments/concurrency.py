@@ -25,7 +25,11 @@ def run(config: Config) -> list[Row]:
 
 def _measure(engine: Engine, prompts: tuple[int, ...], config: Config) -> Row:
     timing = time_requests(engine, prompts, config.max_new_tokens, seed=config.seed)
-    row = {**describe(engine), **describe_lengths(prompts), **dataclasses.asdict(timing)}
+    row = {
+        **describe(engine, batch=min(len(prompts), engine.max_requests)),
+        **describe_lengths(prompts),
+        **dataclasses.asdict(timing),
+    }
     row |= {"chunk": engine.chunk, "max_tokens": engine.max_tokens, "new_tokens": config.max_new_tokens}
     together = len(prompts) <= engine.max_requests and config.max_tokens is None  # A smaller pool may not hold all.
     if timing.ms_per_step is None or not together:

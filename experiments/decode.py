@@ -21,7 +21,7 @@ def measure(engine: Engine, lengths: tuple[int, ...], seed: int) -> Row:
     timing = time_decode(engine, lengths, seed=seed)
     seconds, moved, flops = timing.ms_per_step / 1e3, timing.bytes_per_step, step_flops(engine, lengths)
     return {
-        **describe(engine),
+        **describe(engine, batch=len(lengths)),
         **describe_lengths(lengths),
         **{name: value for name, value in dataclasses.asdict(timing).items() if value is not None},
         "bytes": moved,

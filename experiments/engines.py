@@ -9,8 +9,9 @@ from models.config import GdnConfig
 from pallas_kernels.errors import InputError
 from research import Engine, plan_memory
 from research.engine import MemoryPlan
-from research.engine.batch import SLOTS
+from research.engine.batch import SLOTS, padded_spans
 from research.engine.settings import Settings
+from research.measure.experts import experts_kernel
 
 
 def memory_plan(config: Config, memory: str | None) -> MemoryPlan:
@@ -65,8 +66,8 @@ def require_positions(config: Config, length: int) -> None:
         raise InputError(f"a request needs {length} positions, but {config.model.name} has {positions}; shorten it")
 
 
-def describe(engine: Engine, prefill: bool = False) -> dict[str, object]:
-    """`prefill` is for a measurement that runs no decode step."""
+def describe(engine: Engine, prefill: bool = False, batch: int = 1) -> dict[str, object]:
+    """`prefill` is for a measurement that runs no decode step, and `batch` the most sequences in one."""
     columns: dict[str, object] = {
         "route": engine.route,
         "kernel": engine.prefill_kernel_name if prefill else engine.kernel_name,
@@ -75,6 +76,9 @@ def describe(engine: Engine, prefill: bool = False) -> dict[str, object]:
     }
     if gdn := engine.gdn_kernel_name(prefill):
         columns["gdn_kernel"] = gdn
+    width = engine.prefill_width if prefill else 1
+    if experts := experts_kernel(engine, width * padded_spans(batch, width)):
+        columns["experts_kernel"] = experts
     if gdn or not engine.settings.closing_call:
         columns["closing_call"] = engine.settings.closing_call
     return columns | describe_states(engine.memory, engine.settings.state_dtype)

@@ -36,7 +36,12 @@ def _serve(engine: Engine, lengths: tuple[int, ...], prompt: int, new_tokens: in
     limits = [length - prompt + 1 for length in lengths]
     timing = time_requests(engine, [prompt] * len(lengths), new_tokens, limits=limits, seed=seed)
     about = {"prompt_tokens": prompt, "new_tokens": new_tokens}
-    return {**describe(engine), **describe_lengths(lengths), **about, **dataclasses.asdict(timing)}
+    return {
+        **describe(engine, batch=min(len(lengths), engine.max_requests)),
+        **describe_lengths(lengths),
+        **about,
+        **dataclasses.asdict(timing),
+    }
 
 
 def _compared(form: str, mixed: Row, equal: Row) -> list[Row]:

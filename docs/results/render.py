@@ -24,7 +24,7 @@ def records(name: str, **wanted: object) -> list[Record]:
     return [row for row in frame.to_dict("records") if all(row[key] == value for key, value in wanted.items())]
 
 
-def fastest(rows: Iterable[Record], **wanted: object) -> Record | None:
+def fastest(rows: Iterable[Record], /, **wanted: object) -> Record | None:
     matching = (row for row in rows if all(row[key] == value for key, value in wanted.items()))
     return min(matching, key=lambda row: row["us_per_call"], default=None)
 

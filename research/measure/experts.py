@@ -1,7 +1,9 @@
 """How many routed experts a decode step touches. A step of its own counts them, so the timed one does no more work."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 
 from models.config import MoeConfig
@@ -30,6 +32,17 @@ class ExpertCounter:
     def mean(self) -> float:
         """Over the MoE layers, and the decode steps that had the most sequences."""
         return float(np.mean(self._counts[max(self._counts)]))
+
+
+def experts_kernel(engine: Engine, rows: int) -> str | None:
+    """What multiplies by the experts in a step of this many rows. None without experts."""
+    config = engine.model.config
+    for moe in (layer.feed_forward for layer in config.layers):
+        if isinstance(moe, MoeConfig):
+            shapes = (rows, config.hidden), (moe.experts, config.hidden, moe.width), (rows, moe.top)
+            arrays: list[Any] = [jax.ShapeDtypeStruct(shape, engine.dtype) for shape in shapes]
+            return engine.matmul.experts_kernel(*arrays)
+    return None
 
 
 def has_experts(engine: Engine) -> bool:

@@ -1,5 +1,8 @@
 import pytest
 
+from experiments.engines import describe
+from pallas_kernels import routes
+from research import Engine
 from research.measure import roofline
 
 
@@ -19,3 +22,11 @@ def test_rows_name_their_kernel_count_the_experts_touched_and_check_their_output
 def test_a_model_without_experts_is_refused(decodelab):
     outcome = decodelab("experiment=moe", "model=tiny")
     assert outcome.status and "has no experts" in outcome.stderr
+
+
+def test_an_engines_rows_name_the_kernel_of_its_experts(monkeypatch):
+    monkeypatch.setattr(routes, "on_hopper", lambda: True)
+    engine = Engine.load("tiny_moe", dtype="bfloat16", route="hopper")
+    names = [describe(engine, **step)["experts_kernel"] for step in ({"batch": 32}, {"batch": 33}, {"prefill": True})]
+    assert names == ["mgpu_experts_few_rows", "mgpu_experts_sorted", "mgpu_experts_sorted"]
+    assert describe(engine.replace(route="reference"))["experts_kernel"] == "xla_experts"

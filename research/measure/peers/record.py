@@ -5,7 +5,12 @@ from importlib import metadata
 from pathlib import Path
 
 RESULT = ["peer", "case", "us_per_call", "tb_per_s", "relative_error", "status", "error"]
-PACKAGES = {"torch_version": "torch", "flashinfer_version": "flashinfer-python", "cudnn_version": "nvidia-cudnn-cu13", "fla_version": "fla-core"}
+PACKAGES = {
+    "torch_version": "torch",
+    "flashinfer_version": "flashinfer-python",
+    "cudnn_version": "nvidia-cudnn-cu13",
+    "fla_version": "fla-core",
+}
 COLUMNS = ["group", *RESULT, "device", *PACKAGES]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from research.measure.peers import gdn, unpaged
+from research.measure.peers import gdn, moe, unpaged
 from research.measure.peers.cases import FLASHINFER_GROUPS, Case
 from research.measure.peers.record import record
 
@@ -37,12 +37,9 @@ def _chosen(group: str, only: str) -> list[Case]:
 
 
 def _cases(group: str) -> Iterator[Case]:
-    if group == "sdpa":
-        return unpaged.sdpa_cases()
-    if group == "copy":
-        return unpaged.copy_cases()
-    if group == "gdn":
-        return gdn.gdn_cases()
+    plain = {"copy": unpaged.copy_cases, "sdpa": unpaged.sdpa_cases, "gdn": gdn.gdn_cases, "moe": moe.moe_cases}
+    if group in plain:
+        return plain[group]()
     from research.measure.peers.paged import fa3_cases, paged_cases  # the groups above run without FlashInfer
 
     return fa3_cases() if group == "fa3" else paged_cases(group)
