@@ -108,6 +108,8 @@ def _drop_copy_of_embedding(source: str, root: str, shards: dict[str, Any]) -> N
     """Some tied checkpoints store the head as well. That is harmless only if it is the same matrix."""
     head, embedding = "lm_head.weight", f"{root}embed_tokens.weight"
     if head in shards and embedding in shards:
+        for name in (head, embedding):
+            _require_float(source, name, shards[name])
         if not np.array_equal(shards[head].get_tensor(head), shards[embedding].get_tensor(embedding)):
             raise InputError(f"{source}: tie_word_embeddings is true, but tensor {head} differs from {embedding}")
         del shards[head]
@@ -122,8 +124,11 @@ def _check(source: str, expected: dict[str, tuple[int, ...]], shards: dict[str, 
             others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
             raise InputError(f"{source}: tensor {names[0]} {fault}{others}")
     for name, shape in expected.items():
-        stored = shards[name].get_slice(name)
-        if (found := tuple(stored.get_shape())) != shape:
+        if (found := tuple(shards[name].get_slice(name).get_shape())) != shape:
             raise InputError(f"{source}: tensor {name} has shape {found}, but config.json implies {shape}")
-        if stored.get_dtype() not in _FLOATS:
-            raise InputError(f"{source}: tensor {name} has type {stored.get_dtype()}; supported: {', '.join(_FLOATS)}")
+        _require_float(source, name, shards[name])
+
+
+def _require_float(source: str, name: str, shard: Any) -> None:
+    if (dtype := shard.get_slice(name).get_dtype()) not in _FLOATS:
+        raise InputError(f"{source}: tensor {name} has type {dtype}; supported: {', '.join(_FLOATS)}")

@@ -8,6 +8,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from models.encoding import decode_text
 from models.presets import PRESETS
 from pallas_kernels.errors import InputError
 
@@ -59,8 +60,8 @@ class Files:
 
     def text(self, name: str) -> str:
         try:
-            return self.require(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
+            return decode_text(self.require(name).read_bytes(), f"{name} of {self.source}")
+        except OSError as error:
             raise InputError(f"cannot read {name} of {self.source}: {error}") from error
 
     def json(self, name: str, optional: bool = False) -> dict[str, Any]:

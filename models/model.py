@@ -37,13 +37,13 @@ class Model:
 
 def load_config(source: str | os.PathLike[str]) -> ModelConfig:
     """A model's shape, without its weights."""
-    name = os.fspath(source)
+    name = _name(source)
     return PRESETS[name].config if name in PRESETS else parse_config(Files(name).json("config.json"))
 
 
 def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: int = 0) -> Model:
     """`dtype` defaults to float32 on a CPU and bfloat16 elsewhere. `seed` draws a preset's random weights."""
-    name = os.fspath(source)
+    name = _name(source)
     if dtype is None:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     if dtype not in DTYPES:
@@ -57,18 +57,25 @@ def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: i
     files = Files(location)
     config = parse_config(files.json("config.json"))
     tokenizer = Tokenizer.load(files) if files.find("tokenizer.json") else None
-    end_tokens = _end_tokens(files)
+    end_tokens = _end_tokens(files, config.vocab)
     return Model(name, "checkpoint", dtype, load_decoder(files, config, jnp.dtype(dtype)), tokenizer, end_tokens)
 
 
-def _end_tokens(files: Files) -> frozenset[int]:
+def _name(source: object) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"no model {source!r}; give a folder, a hub id or a preset's name")
+    return os.fspath(source)
+
+
+def _end_tokens(files: Files, vocab: int) -> frozenset[int]:
+    """Those that the model can say."""
     for name in ("generation_config.json", "config.json"):
         raw = files.json(name, optional=True)
         if (given := raw.get("eos_token_id")) is None and isinstance(raw.get("text_config"), dict):
             given = raw["text_config"].get("eos_token_id")
         if given is not None:
             ids = given if isinstance(given, list) else [given]
-            if not all(isinstance(token, int) for token in ids):
+            if not all(type(token) is int for token in ids):
                 raise InputError(f"{name}: eos_token_id must be a token id or a list of them, not {given!r}")
-            return frozenset(ids)
+            return frozenset(token for token in ids if 0 <= token < vocab)
     return frozenset()

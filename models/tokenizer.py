@@ -34,16 +34,12 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         settings = files.json("tokenizer_config.json", optional=True)
-        template = settings.get("chat_template")
         if files.find("chat_template.jinja"):
             template = files.text("chat_template.jinja")
-        elif isinstance(template, list):
-            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-        special = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in settings.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
+        else:
+            template = _default_template(files.source, settings.get("chat_template"))
+        texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in settings.items()}
+        special = {name: text for name, text in texts.items() if name.endswith("_token") and isinstance(text, str)}
         return cls(backend, template, special)
 
     @classmethod
@@ -86,8 +82,18 @@ class Tokenizer:
                 strftime_now=datetime.datetime.now().strftime,
                 **self.special_tokens,
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # A template's expressions can raise anything.
             raise InputError(f"the chat template failed: {error}") from error
+
+
+def _default_template(source: str, given: object) -> str | None:
+    """`given` is one template, or several by name."""
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    template = given.get("default") if isinstance(given, dict) else given
+    if not isinstance(template, str | None):
+        raise InputError(f"tokenizer_config.json of {source}: chat_template must be text, or a list of named templates")
+    return template
 
 
 def _refuse(message: str) -> NoReturn:

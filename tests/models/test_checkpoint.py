@@ -1,6 +1,5 @@
 """Finding a checkpoint's files and accounting for its tensors."""
 
-import codecs
 import json
 import shutil
 
@@ -46,6 +45,9 @@ def test_a_tied_head_is_the_embedding(golden):
     assert_same(weights(folder), before)
     edit_tensors(path, {"lm_head.weight": -embedding})
     with pytest.raises(InputError, match=r"lm_head\.weight differs"):
+        load_model(folder)
+    edit_tensors(path, {"lm_head.weight": embedding.astype(jax.numpy.float8_e4m3fn)})
+    with pytest.raises(InputError, match=r"lm_head\.weight has type F8_E4M3"):
         load_model(folder)
 
 
@@ -107,16 +109,17 @@ def test_a_file_cut_short_is_named_in_one_line(folder, name):
     assert "\n" not in str(caught.value)
 
 
-def test_json_with_a_byte_order_mark_loads(folder):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_loads_as_windows_saves_it(folder, encoding):
     for path in folder.glob("*.json"):
-        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+        path.write_bytes(f"\n{path.read_text('utf-8')}\n".replace("\n", "\r\n").encode(encoding))
     model = load_model(folder)
     assert (model.end_tokens, model.tokenizer.special_tokens["bos_token"]) == ({257}, "<s>")
 
 
 def test_end_tokens_come_from_the_generation_config_first(folder, edit_json):
     edit_json(folder / "config.json", eos_token_id=5)
-    edit_json(folder / "generation_config.json", eos_token_id=[7, 9])
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 9, 2**40])
     assert load_model(folder).end_tokens == {7, 9}
     (folder / "generation_config.json").unlink()
     assert load_model(folder).end_tokens == {5}
@@ -126,6 +129,11 @@ def test_end_tokens_come_from_the_generation_config_first(folder, edit_json):
 def test_an_unknown_source_lists_the_presets(source):
     with pytest.raises(InputError, match="llama31_8b"):
         load_model(source)
+
+
+def test_a_source_must_be_a_name_or_a_path():
+    with pytest.raises(InputError, match="no model None"):
+        load_model(None)
 
 
 def test_an_unknown_dtype_lists_the_choices():

@@ -39,7 +39,7 @@ def test_template_from_the_tokenizer_config(folder):
 
 def test_named_templates_and_tokens_written_as_objects(folder, edit_json):
     templates = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ bos_token }}"}]
-    edit_json(folder / "tokenizer_config.json", chat_template=templates, bos_token={"content": "<go>"})
+    edit_json(folder / "tokenizer_config.json", chat_template=templates, bos_token={"content": "<go>"}, pad_token={})
     assert load(folder).render_chat(HELLO) == "<go>"
 
 
@@ -56,6 +56,8 @@ def test_a_template_file_wins_and_has_the_usual_extensions(folder):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for %}", "the chat template failed"),
         ("{{ messages.pop() }}", "unsafe"),
+        ("{{ 1 + messages }}", "the chat template failed: unsupported operand"),
+        (["{{ bos_token }}"], "chat_template must be text"),
     ],
 )
 def test_template_faults_are_input_errors(folder, edit_json, template, message):
