@@ -36,6 +36,8 @@ def parse_config(raw: Json) -> ModelConfig:
     require(raw, _FIXED_FIELDS)
     if model_type != "granitemoe":
         require(raw, _NO_MULTIPLIERS)
+    if model_type != "glm4_moe_lite":
+        require(raw, _PLAIN_ROUTING)
     return FAMILIES[model_type].config(raw)
 
 
@@ -127,7 +129,11 @@ def _wrapped(text_config: Callable[[Json], ModelConfig]) -> Callable[[Json], Mod
     def config(raw: Json) -> ModelConfig:
         if not isinstance(text := raw.get("text_config"), Mapping):
             raise InputError(f"config.json: {raw['model_type']} needs an object in text_config, not {text!r}")
-        require(text, _FIXED_FIELDS | _NO_MULTIPLIERS | {"model_type": (f"{raw['model_type']}_text",)})
+        require(text, {"model_type": (f"{raw['model_type']}_text",)})
+        require(text, _FIXED_FIELDS | _NO_MULTIPLIERS | _PLAIN_ROUTING)
+        for field in ("rope_theta", "rope_scaling", "rope_parameters"):  # Users add YaRN at the top, as for Qwen3.
+            if raw.get(field) not in (None, text.get(field)):
+                raise InputError(f"config.json: {field} has no effect beside text_config; move it in there")
         return text_config({**text} | {key: raw[key] for key in ("model_type", "tie_word_embeddings") if key in raw})
 
     return config
@@ -253,8 +259,19 @@ _FIXED_FIELDS: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
+    "clip_qkv": (),
+    "swiglu_limit": (),
+    "attention_chunk_size": (),
+    "query_pre_attn_scalar": (),
+    "no_rope_layers": ([],),
+    "logit_scale": (1.0,),
 }
 _NO_WINDOW: dict[str, tuple[Any, ...]] = {"sliding_window": (), "use_sliding_window": (False,)}
+_PLAIN_ROUTING: dict[str, tuple[Any, ...]] = {
+    "scoring_func": ("softmax",),
+    "routed_scaling_factor": (1.0,),
+    "n_group": (1,),
+}
 _NO_MULTIPLIERS: dict[str, tuple[Any, ...]] = {
     "attention_multiplier": (),
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling"), (1.0,)),

@@ -92,7 +92,9 @@ def _rope_fields(raw: Json) -> Json:
     for field in ("rope_parameters", "rope_scaling"):
         if not isinstance(raw.get(field) or {}, Mapping):
             raise InputError(f"config.json: {field} must be an object or null, not {raw[field]!r}")
-        given |= {"rope_type" if key == "type" else key: value for key, value in (raw.get(field) or {}).items()}
+        for key, value in (raw.get(field) or {}).items():
+            if value is not None or key not in given:  # A null here must not hide a theta at the top level.
+                given["rope_type" if key == "type" else key] = value
     return given
 
 
@@ -111,6 +113,8 @@ def _rope(raw: Json, given: Json) -> Rope:
     original = count(given, "original_max_position_embeddings", count(raw, "max_position_embeddings"))
     if kind == "llama3":
         low, high = number(given, "low_freq_factor"), number(given, "high_freq_factor")
+        if low > high:
+            raise InputError(f"config.json: low_freq_factor={low} is above high_freq_factor={high}")
         return Rope(theta, Llama3Scaling(factor, original, low, high))
     low, high = number(given, "beta_slow", 1), number(given, "beta_fast", 32)
     gain = number(given, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))

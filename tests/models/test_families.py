@@ -25,6 +25,7 @@ BASE = {
     ("case", "old"),
     [
         ("qwen3_sliding", {"rope_theta": 1e6, "rope_scaling": None}),
+        ("qwen3_sliding", {"rope_theta": 1e6, "rope_parameters": {"rope_theta": None}}),
         (
             "qwen2_yarn",
             {"rope_theta": 1e3, "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 64}},
@@ -78,7 +79,12 @@ def test_yarn_extends_the_context():
         ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": 0.7}}, "mscale_all_dim"),
         ({"rope_scaling": {"factor": 4}}, "'factor'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
+        (
+            {"rope_scaling": {"rope_type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 1}},
+            "low_freq_factor=4.0 is above",
+        ),
         ({"sliding_window": 16}, "sliding_window"),
+        ({"clip_qkv": 8}, "clip_qkv"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 3}, "'linear_attention'"),
         ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "1 entries.*is 3"),
         ({"hidden_size": None}, "hidden_size is missing"),
@@ -143,6 +149,7 @@ def test_glms_first_layers_are_dense(dense, kinds):
         ("qwen3_moe", "layer_types", ["linear_attention"] * 3),
         ("qwen3_moe", "residual_multiplier", 0.22),
         ("qwen3_moe", "head_dim", 15),
+        ("qwen3_moe", "scoring_func", "sigmoid"),
         ("granitemoe", "logits_scaling", 0),
         ("granitemoe", "position_embedding_type", "nope"),
         ("granitemoe", "sliding_window", 16),
@@ -159,6 +166,8 @@ def test_glms_first_layers_are_dense(dense, kinds):
         ("qwen3_5_wrapped", "text_config", None),
         ("qwen3_5_wrapped", "text_config", {"hidden_act": "gelu"}),
         ("qwen3_5_wrapped", "text_config", {"model_type": "qwen3_5_moe_text"}),
+        ("qwen3_5_wrapped", "rope_theta", 1e6),
+        ("qwen3_5_moe_wrapped", "text_config", {"routed_scaling_factor": 2.5}),
         ("glm4_moe_lite", "n_group", 2),
         ("glm4_moe_lite", "q_lora_rank", None),
         ("glm4_moe_lite", "scoring_func", "softmax"),
