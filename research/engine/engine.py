@@ -1,10 +1,10 @@
 """A model, a cache format and a route, put together."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from models import Model, Tokenizer, load_config, load_model
 from pallas_kernels.attention import Attention, PageLayout, Tiles
@@ -18,7 +18,7 @@ from research.engine.loop import Loop
 from research.engine.memory import plan_pool
 from research.engine.pages import pages_for
 from research.engine.request import Answer, Prompt, Request, checked_ids, require_room
-from research.engine.sampling import Sampling, request_key, require_count
+from research.engine.sampling import Sampling, request_key, require_count, require_flag
 from research.engine.scheduler import Hybrid, Scheduler
 from research.engine.settings import Settings
 from research.engine.states import reserve_host_memory
@@ -106,6 +106,9 @@ class Engine:
 
     def replace(self, **settings: Any) -> Self:
         """An engine on the same weights, with another `cache`, `page_size`, `route`, `tiles`, `max_tokens`, ..."""
+        names = [field.name for field in fields(Settings)]
+        if unknown := [name for name in settings if name not in names]:
+            raise InputError(f"replace cannot change {unknown[0]!r}; choose from {', '.join(names)}")
         return type(self)(self.model, replace(self.settings, **settings))
 
     @property
@@ -201,10 +204,10 @@ class Engine:
         each prompt is a user's message and goes through the model's chat template. With `ignore_end`, only the limit
         stops an answer. If any prompt is refused, none runs.
         """
-        if isinstance(prompts, str):
-            raise InputError("prompts must be a list; for one prompt, write [prompt]")
+        if not _is_list(prompts):
+            raise InputError(f"prompts must be a list, not {type(prompts).__name__}; for one prompt, write [prompt]")
         prompts, sampling = list(prompts), Sampling(temperature, top_k, top_p)
-        seeds = list(seed) if isinstance(seed, Iterable) else [seed] * len(prompts)
+        seeds: list[Any] = list(seed) if _is_list(seed) else [seed] * len(prompts)
         if len(seeds) != len(prompts):
             raise InputError(f"{len(seeds)} seeds for {len(prompts)} prompts; give one for all or one for each")
         requests = [
@@ -267,6 +270,8 @@ class Engine:
         self, label: str, prompt: Prompt, limit: int, sampling: Sampling, seed: int | None, chat: bool, ignore_end: bool
     ) -> Request:
         require_count("max_new_tokens", limit)
+        require_flag("chat", chat)
+        require_flag("ignore_end", ignore_end)
         ids = checked_ids(label, self._encode(label, prompt, chat), self.model)
         sampling = replace(sampling, key=request_key(self.settings.seed if seed is None else seed, ids))
         request = Request(ids, limit, sampling, frozenset() if ignore_end else self.model.end_tokens)
@@ -281,3 +286,8 @@ class Engine:
         if chat and prompt:  # The template writes its own start token.
             return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
         return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
+
+
+def _is_list(value: object) -> TypeGuard[Iterable[Any]]:
+    """Text, a mapping and a scalar array all pass for iterables, but none is a list of prompts or seeds."""
+    return isinstance(value, Iterable) and not isinstance(value, str | Mapping) and getattr(value, "ndim", 1) > 0

@@ -1,6 +1,6 @@
 """A prompt on its way to an answer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -76,10 +76,13 @@ def checked_ids(label: str, prompt: object, model: Model) -> list[int]:
         raise InputError(f"{label} must be text or a list of token ids")
     if not ids:
         raise InputError(f"{label} is empty; give at least one token")
-    vocab = model.config.vocab
+    require_vocabulary(label, ids, model.config.vocab)
+    return list(map(int, ids))
+
+
+def require_vocabulary(label: str, ids: Iterable[int], vocab: int) -> None:
     if outside := [token for token in ids if not 0 <= token < vocab]:
         raise InputError(f"{label} has id {outside[0]}, outside the vocabulary (0 to {vocab - 1})")
-    return list(map(int, ids))
 
 
 def require_room(label: str, request: Request, model: Model, max_tokens: int) -> None:

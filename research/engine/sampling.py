@@ -21,6 +21,17 @@ def require_count(name: str, value: object, least: int = 1) -> None:
         raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
 
+def require_seed(seed: object) -> None:
+    require_count("seed", seed, least=0)
+    if isinstance(seed, Integral) and int(seed) >= 2**63:
+        raise InputError(f"seed cannot be {seed}; give one below 2**63")
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+
+
 @dataclass(frozen=True)
 class Sampling:
     """One request's settings. Temperature applies first, then top-k, then top-p."""

@@ -12,7 +12,7 @@ from pallas_kernels.gdn import select_gdn
 from research.engine.batch import SLOTS
 from research.engine.device import parse_size
 from research.engine.paged import Mixer
-from research.engine.sampling import require_count
+from research.engine.sampling import require_count, require_flag, require_seed
 from research.engine.states import STATE_DTYPES, Layout, StateLayout
 
 
@@ -40,15 +40,16 @@ class Settings:
     def __post_init__(self) -> None:
         require_count("page_size", self.page_size)
         object.__setattr__(self, "page_size", int(self.page_size))  # It may be one of numpy's.
-        require_count("seed", self.seed, least=0)
+        require_seed(self.seed)
         for name in ("max_tokens", "chunk", "max_requests"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if (self.max_requests or 0) > SLOTS:
             raise InputError(f"max_requests cannot be {self.max_requests}; a step runs 1 to {SLOTS} requests")
         for name in ("prompt_cache", "closing_call"):
-            if not isinstance(getattr(self, name), bool):
-                raise InputError(f"{name} must be True or False, not {getattr(self, name)!r}")
+            require_flag(name, getattr(self, name))
+        if not isinstance(self.tiles, Tiles | None):
+            raise InputError(f"tiles must be a pallas_kernels.attention.Tiles or None, not {self.tiles!r}")
         if not isinstance(self.state_dtype, str) or self.state_dtype not in STATE_DTYPES:
             raise InputError(f"unknown state_dtype {self.state_dtype!r}; choose from {', '.join(STATE_DTYPES)}")
         parse_size("checkpoint_memory", self.checkpoint_memory)

@@ -19,6 +19,7 @@ from models.context import Cacheless
 from models.decoder import Layer
 from models.mixers import Attention, Mla
 from pallas_kernels.errors import InputError
+from research.engine.request import require_vocabulary
 
 QUERY_ROWS = 16
 _KIND, _VERSION = "decodelab.capture", 1
@@ -102,8 +103,7 @@ def capture(model: Model, ids: Sequence[int] | np.ndarray, layers: Sequence[int]
         raise InputError(f"layer {recurrent[0]} is GDN and has no keys to capture; choose from {attending}")
     if tokens.ndim != 1 or len(tokens) < QUERY_ROWS or tokens.dtype.kind not in "iu":
         raise InputError(f"a capture needs one run of {QUERY_ROWS} token ids or more; got shape {tokens.shape}")
-    if (outside := tokens[(tokens < 0) | (tokens >= config.vocab)]).size:
-        raise InputError(f"id {outside[0]} is outside the vocabulary (0 to {config.vocab - 1})")
+    require_vocabulary("the run to capture", tokens.tolist(), config.vocab)
 
     x, kept = model.decoder.vocabulary.embed(jnp.asarray(tokens)[None]), []
     for index in range(chosen[-1] + 1):

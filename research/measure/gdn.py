@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnShape, GdnState, GdnTiles, select_gdn
 from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
 from research.measure import roofline, timing
 from research.measure.attention import pools_for_cold_cache
 
-VERIFY_ROWS = 16
-"""Wider spans are timed as prefill."""
 _EARLIER_ROWS, _CHECKED_ROWS = 16, 256
 _CALLS, _MOST_COPIES, _MOST_LAPS = 8, 64, 64
 _BYTES_PER_DISPATCH = 25e9
@@ -70,7 +69,7 @@ def time_gdn(
     """
     if batch < 1 or rows < 1:
         raise InputError(f"GDN cannot take {batch} sequences of {rows} rows; give at least 1 of each")
-    gdn, prefill, dtype = select_gdn(route, shape, tiles), rows > VERIFY_ROWS, jnp.bfloat16
+    gdn, prefill, dtype = select_gdn(route, shape, tiles), rows > VERIFY_WIDTH, jnp.bfloat16
     start, state = (
         0 if prefill else rows * math.ceil(_EARLIER_ROWS / rows),
         GdnState.empty(shape, batch, state_dtype, dtype),

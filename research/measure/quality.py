@@ -12,6 +12,7 @@ from pallas_kernels.errors import InputError
 from research.engine import Engine
 from research.engine.batch import PREFILL_ROWS, Span, pack
 from research.engine.pages import pages_for
+from research.engine.request import require_vocabulary
 from research.engine.step import Flat
 
 type Progress = Callable[[int], object]
@@ -115,6 +116,5 @@ def _checked(windows: Windows, vocab: int) -> Int[np.ndarray, "windows tokens"]:
         raise InputError(rule) from None
     if ids.ndim != 2 or ids.dtype.kind not in "iu" or len(ids) < 1 or ids.shape[1] < 2:
         raise InputError(f"{rule}; got {ids.dtype} of shape {ids.shape}")
-    if (outside := ids[(ids < 0) | (ids >= vocab)]).size:
-        raise InputError(f"the windows have id {outside[0]}, outside the vocabulary (0 to {vocab - 1})")
+    require_vocabulary("a window", ids.ravel().tolist(), vocab)
     return ids.astype(np.int32)

@@ -42,6 +42,9 @@ def time_requests(
     With `limits`, each request asks for that many new tokens and is cancelled after `new_tokens`, as when an answer
     ends well before its limit. No prompt is sent twice, and a run in which a step compiled is not counted.
     """
+    if not isinstance(prompts, Sequence | np.ndarray):
+        raise InputError(f"prompts must be a list of lengths, not {prompts!r}")
+    prompts = list(prompts)
     limits = [new_tokens] * len(prompts) if limits is None else limits
     for name, value in (("new_tokens", new_tokens), ("runs", runs), *(("a prompt's length", n) for n in prompts)):
         require_count(name, value)

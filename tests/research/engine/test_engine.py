@@ -174,6 +174,10 @@ def test_the_engine_survives_an_interrupt(tiny_engine, monkeypatch):
         ([b"hi"], {}, "text or a list of token ids"),
         (["\udcff"], {}, "not valid Unicode"),
         ("hi", {}, r"write \[prompt\]"),
+        (None, {}, "prompts must be a list, not NoneType"),
+        ({"role": "user", "content": "hi"}, {}, "prompts must be a list, not dict"),
+        (["hi"], {"seed": np.array(0.5)}, "seed must be a whole number"),
+        (["hi"], {"ignore_end": "false"}, "ignore_end must be True or False"),
         ([[1]], {"chat": True}, "not text"),
         (["x" * 600], {}, "the pool holds 512; raise max_tokens"),
         (["x" * 5000], {}, "tiny-llama has 4096"),
@@ -203,6 +207,8 @@ def test_a_bad_request_is_refused_by_name_and_the_engine_goes_on(tiny_engine, pr
         ({"prompt_cache": "no"}, "prompt_cache"),
         ({"closing_call": 0}, "closing_call"),
         ({"state_dtype": "bfloat16"}, "bfloat16.*float32, float16"),
+        ({"tiles": {"block": 64}}, "tiles must be"),
+        ({"seed": 2**63}, "seed cannot be"),
         ({"max_requests": 0}, "max_requests"),
         ({"max_requests": 257}, "1 to 256"),
         ({"checkpoint_memory": "lots"}, "checkpoint_memory cannot be 'lots'"),
@@ -221,6 +227,11 @@ def test_a_checkpoint_without_a_tokenizer_takes_only_ids(golden):
     assert (answer.ids, answer.text) == ([logits[-1].argmax()], "")
     with pytest.raises(InputError, match=r"no tokenizer\.json"):
         engine.generate(["hi"])
+
+
+def test_replace_names_what_it_can_change(tiny_engine):
+    with pytest.raises(InputError, match="cannot change 'dtype'; choose from cache, page_size"):
+        tiny_engine.replace(dtype="bfloat16")
 
 
 def test_replace_shares_weights_and_describes_itself(tiny_engine):

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from pallas_kernels.errors import InputError
@@ -58,6 +59,12 @@ def test_other_requests_are_neither_timed_nor_lost(engine):
     with pytest.raises(InputError, match="unfinished"):
         time_requests(engine, [4], 2)
     assert request.finish is None
+
+
+def test_lengths_are_a_list_or_an_array(engine):
+    assert time_requests(engine, np.array([20, 5]), 1).ttft_s == pytest.approx(0.5)
+    with pytest.raises(InputError, match="a list of lengths, not 20"):
+        time_requests(engine, 20, 1)
 
 
 def test_prefill_flops_are_the_matrices_causal_attention_and_one_row_of_the_head(tiny_engine):
