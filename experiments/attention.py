@@ -37,6 +37,11 @@ def time_kernel(config: Config) -> Row:
         for name in ("heads", "kv_heads", "head_dim", "window")
     }
     if mixer.latent:
+        if shape["head_dim"] <= mixer.latent:
+            raise InputError(
+                f"attention.head_dim cannot be {asked.head_dim}; the keys of {config.model.name} are a latent of "
+                f"{mixer.latent} and rotary channels, so give more than {mixer.latent}"
+            )
         shape["latent"] = mixer.latent
     workload = Workload(lengths, rows=asked.rows, **shape)
     timing = time_attention(

@@ -10,6 +10,7 @@ from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
 from research.engine.device import card_budget
+from research.engine.sampling import require_seed
 
 MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
 
@@ -106,7 +107,6 @@ class Config:
     def check(self) -> None:
         """Refuses counts that no experiment can use."""
         least = {
-            "seed": (self.seed, 0),
             "context": (self.context, 1),
             "batch": (self.batch, 1),
             "max_new_tokens": (self.max_new_tokens, 1),
@@ -116,6 +116,7 @@ class Config:
         for key, (value, minimum) in least.items():
             if value < minimum:
                 raise InputError(f"{key} cannot be {value}; give at least {minimum}")
+        require_seed(self.seed)
         self.sequence_lengths()
         if self.memory is not None:
             card_budget(self.memory)

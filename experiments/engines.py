@@ -30,8 +30,8 @@ def memory_plan(config: Config, memory: str | None) -> MemoryPlan:
 def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
     """Unless the config sets them, the pool and the states hold any one workload. What cannot fit loads nothing."""
     hybrid = any(isinstance(layer.mixer, GdnConfig) for layer in load_config(config.model.name).layers)
-    if workloads and hybrid and config.max_requests is None:
-        config = dataclasses.replace(config, max_requests=min(max(map(len, workloads)), SLOTS))
+    if hybrid and config.max_requests is None:
+        config = dataclasses.replace(config, max_requests=min(max(map(len, workloads), default=1), SLOTS))
     max_tokens = config.max_tokens
     if workloads and max_tokens is None:
         plans = [memory_plan(config, memory) for memory in dict.fromkeys([config.memory, None])]

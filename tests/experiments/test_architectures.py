@@ -37,6 +37,11 @@ def test_the_states_follow_the_config_and_the_workload():
     assert state_traffic_bytes(engine, 1) == 2 * 6 * 8 * 12 * 2 + 4 * 104 * jax.numpy.dtype(engine.dtype).itemsize
 
 
+def test_one_prompt_is_given_one_state():
+    [job] = plan(["experiment=generate", f"model.source={HYBRID}", "route=reference"])
+    assert load_engine(job.config).max_requests == 1
+
+
 def test_a_dense_model_has_no_columns_for_states(tiny_engine):
     assert list(describe(tiny_engine)) == ["route", "kernel", "dtype", "kv_bytes_per_token"]
 

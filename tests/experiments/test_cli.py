@@ -52,6 +52,8 @@ def bad_files(tmp_path, write_checkpoint):
         ("out=short.txt/runs", "short.txt", "folder"),
         ("out=theirs", "not a results file", "another folder"),
         (f"experiment=generate max_tokens=64 prompt={'x' * 65}", "pool holds 64", "max_tokens"),
+        (f"experiment=attention seed={2**63}", "seed", "below"),
+        ("experiment=attention model=tiny_mla attention.head_dim=64", "attention.head_dim", "more than 128"),
         ("memory=24", "'24'", "24GiB"),
         ("experiment=decode model=llama31_8b context=131072 memory=24GiB", "bytes", "largest context that fits is 0"),
         ("experiment=capacity model=qwen3_14b memory=24GiB", "memory=24GiB", "of weights"),
