@@ -99,6 +99,16 @@ def test_the_page_size_changes_no_bit_of_a_hybrid(hybrid):
     assert rows == expected
 
 
+def test_a_4_bit_cache_packs_a_hybrids_attention_alone_and_a_checkpoint_restores_its_codes(hybrid):
+    packed = hybrid.replace(cache="int4")
+    assert packed.kv_bytes_per_token < hybrid.kv_bytes_per_token
+    (exact, unquantized), (packed, rows) = traced(hybrid), traced(packed)
+    assert [e.generate(PROMPTS[2:3], 1)[0].cached_tokens for e in (exact, packed, packed)] == [0, 0, 31]
+    assert len(rows[31]) == 1 and rows[31] != unquantized[31]
+    first, second = (e._loop._state.pools[0].matrix for e in (exact, packed))
+    assert np.any(first) and np.array_equal(first, second)
+
+
 def test_checkpoints_lie_on_the_host_within_their_budget_and_a_hit_compiles_no_step(hybrid, caplog):
     size = hybrid.memory.checkpoint_bytes
     engine = hybrid.replace(checkpoint_memory=3 * size - 1)
