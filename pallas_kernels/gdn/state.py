@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int32
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn.operands import GdnShape
 
+STATE_DTYPES = ("float32", "float16")
 CHUNK = 16
 """Prefill runs in chunks of this many positions, which begin at its multiples."""
 
@@ -70,8 +71,8 @@ class GdnState(NamedTuple):
 
 
 def slot_types(shape: GdnShape, state_dtype: DTypeLike, dtype: DTypeLike) -> list[jax.ShapeDtypeStruct]:
-    if state_dtype not in ("float32", "float16", jnp.float32, jnp.float16):
-        raise InputError(f"a GDN state cannot be {state_dtype}; choose from float32, float16")
+    if state_dtype not in (*STATE_DTYPES, *map(jnp.dtype, STATE_DTYPES)):
+        raise InputError(f"a GDN state cannot be {state_dtype}; choose from {', '.join(STATE_DTYPES)}")
     heads, key_dim, value_dim = shape.value_heads, shape.key_dim, shape.value_dim
     return [
         jax.ShapeDtypeStruct((heads, value_dim, key_dim), state_dtype),

@@ -20,6 +20,7 @@ from research.engine.batch import PREFILL_ROWS, SLOTS, SPAN_ROWS, padded_spans
 from research.engine.checkpoints import copies_per_step
 from research.engine.device import GIB, MIB, Budget, card_budget, claim_device
 from research.engine.pages import pages_for
+from research.engine.sampling import require_count
 from research.engine.settings import Settings
 from research.engine.states import StateLayout
 
@@ -68,10 +69,12 @@ class MemoryPlan:
 
     def sequences(self, context: int) -> int:
         """How many of this length fit, with their pages and their states."""
+        require_count("context", context)
         pages, room = pages_for(context, self.page_size), self.budget.usable - replace(self, slots=0).fixed
         return min(self.pages // pages, max(room, 0) // (pages * self.page_bytes + self.sequence_bytes))
 
     def largest_context(self, sequences: int = 1) -> int:
+        require_count("sequences", sequences)
         return self._running(sequences).pages // sequences * self.page_size
 
     def require(self, lengths: Sequence[int]) -> int:

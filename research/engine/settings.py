@@ -9,11 +9,12 @@ from pallas_kernels.attention import PageLayout, Tiles, select_attention
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
 from pallas_kernels.gdn import select_gdn
+from pallas_kernels.gdn.state import STATE_DTYPES
 from research.engine.batch import SLOTS
 from research.engine.device import parse_size
 from research.engine.paged import Mixer
 from research.engine.sampling import require_count, require_flag, require_seed
-from research.engine.states import STATE_DTYPES, Layout, StateLayout
+from research.engine.states import Layout, StateLayout
 
 
 @dataclass(frozen=True)

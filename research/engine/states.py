@@ -12,8 +12,6 @@ from jaxtyping import Array, Int, Shaped
 from pallas_kernels.attention import PagedCache, PageLayout
 from pallas_kernels.gdn import GdnShape, GdnState
 
-STATE_DTYPES = ("float32", "float16")
-
 
 @dataclass(frozen=True)
 class StateLayout:

@@ -15,15 +15,12 @@ from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
-from research.measure import roofline, timing
+from research.measure import timing
 from research.measure.capture import Capture
+from research.measure.operation import OperationTiming, copies_for_cold_cache, repeats
 
-COLD_BYTES = 400e6
-"""Bytes read between two uses of a pool on a GPU: eight times an H100's L2."""
 _NO_GRAPH = {"xla_gpu_enable_command_buffer": ""}
-_CALLS = 32
-_MOST_POOLS, _MOST_LAPS = 256, 16
-_BYTES_PER_DISPATCH = 25e9
+_CALLS, _MOST_LAPS = 32, 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,21 +55,14 @@ class Workload:
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionTiming:
-    route: str
-    kernel: str
+class AttentionTiming(OperationTiming):
+    """`bytes` are the codes and scales that a call must read.
+
+    The error is against float64 on the stored codes: the worse of the first and last sequence, in their last 16 rows.
+    """
+
     launch: str
     """`default` or `stream`, whichever was faster."""
-    us_per_call: float
-    us_spread: float
-    compile_s: float
-    bytes: int
-    """Codes and scales that a call must read."""
-    flops: int
-    tb_per_s: float
-    roofline_fraction: float
-    relative_error: float
-    """Against float64 on the stored codes: the worse of the first and the last sequence, in their last 16 rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +74,6 @@ class LayerError:
     """The kernel's own: against float64 on the stored codes."""
     quantization_error: float
     """The format's own: float64 on the stored codes against float64 on the captured keys and values."""
-
-
-def pools_for_cold_cache(bytes_per_call: int) -> int:
-    """How many pools, read in turn, push each other out of L2. Calls under 1 MB may stay partly warm."""
-    return min(1 + int(np.ceil(COLD_BYTES / bytes_per_call)), _MOST_POOLS)
 
 
 def time_attention(
@@ -113,13 +98,11 @@ def time_attention(
     problem = _random_problem(workload, layout, seed)
     moved = workload.tokens_read * layout.page_bytes // page_size
     on_gpu = jax.default_backend() == "gpu"
-    copies = pools_for_cold_cache(moved + problem.q.nbytes) if on_gpu else 1
+    copies = copies_for_cold_cache(moved + problem.q.nbytes) if on_gpu else 1
     caches = [problem.cache] + [jax.tree.map(jnp.copy, problem.cache) for _ in range(copies - 1)]
     calls, laps, launches = copies, 1, {"default": {}}
     if attend.route != "reference" and workload.rows <= VERIFY_WIDTH:
-        # Short calls are repeated on the device, or the host's dispatch would be what is timed.
-        calls = -(-_CALLS // copies) * copies
-        laps = min(int(np.ceil(_BYTES_PER_DISPATCH / (moved * calls))), _MOST_LAPS)
+        calls, laps = repeats(moved, copies, _CALLS, _MOST_LAPS)
         launches["stream"] = _NO_GRAPH
 
     def chain(q: Float[Array, "spans rows heads dim"], caches: list[PagedCache], batch: Batch) -> tuple[Array, Array]:
@@ -139,18 +122,15 @@ def time_attention(
     compile_s = time.perf_counter() - start
     timings = {launch: timing.seconds_per_run(run) for launch, run in runs.items()}
     launch = min(timings, key=timings.__getitem__)
-    seconds, spread = (x / (1 + laps * calls) for x in timings[launch])
-    return AttentionTiming(
+    return AttentionTiming.of(
+        timings[launch],
+        1 + laps * calls,
         route=attend.route,
         kernel=attend.name_for(layout, workload.rows),
         launch=launch,
-        us_per_call=1e6 * seconds,
-        us_spread=1e6 * spread,
         compile_s=compile_s,
         bytes=moved,
         flops=workload.flops,
-        tb_per_s=moved / seconds / 1e12,
-        roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=workload.flops),
         relative_error=_sampled_error(problem, runs[launch]()[0][..., : layout.value_dim]),
     )
 

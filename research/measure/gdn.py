@@ -13,32 +13,14 @@ from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnShape, GdnState, GdnTiles, select_gdn
 from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
-from research.measure import roofline, timing
-from research.measure.attention import pools_for_cold_cache
+from research.measure import timing
+from research.measure.operation import OperationTiming, copies_for_cold_cache, repeats
 
 _EARLIER_ROWS, _CHECKED_ROWS = 16, 256
 _CALLS, _MOST_COPIES, _MOST_LAPS = 8, 64, 64
-_BYTES_PER_DISPATCH = 25e9
 _STRETCH = 256
 
 type _Layer = tuple[GdnParams, GdnInputs]
-
-
-@dataclasses.dataclass(frozen=True)
-class GdnTiming:
-    route: str
-    kernel: str
-    us_per_call: float
-    us_spread: float
-    compile_s: float
-    bytes: int
-    """The inputs, the output, and each matrix written and, unless its sequence begins, read."""
-    flops: int
-    """Of the recurrence: three products with the matrix per row."""
-    tb_per_s: float
-    roofline_fraction: float
-    relative_error: float
-    """Against the float64 recurrence: the worse of the first and the last sequence, in up to 256 first rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,12 +42,16 @@ def time_gdn(
     route: str = "auto",
     tiles: GdnTiles | None = None,
     seed: int = 0,
-) -> GdnTiming:
+) -> OperationTiming:
     """Device time per call on random normal bfloat16 rows, with the convolution, the gates and the output norm.
 
     Up to 16 rows follow at least 16 earlier tokens, and more are whole prompts. One compiled chain feeds each call's
     output to the next as its gate, so that no two overlap, and takes copies of all else in turn, so that L2 is cold.
     As in a model's step, the chain plans its work once.
+
+    `bytes` are the inputs, the output, and each matrix written and, unless its sequence begins, read. `flops` are the
+    recurrence's three products with the matrix. The error is against the float64 recurrence: the worse of the first and
+    the last sequence, in up to 256 first rows.
     """
     if batch < 1 or rows < 1:
         raise InputError(f"GDN cannot take {batch} sequences of {rows} rows; give at least 1 of each")
@@ -85,11 +71,8 @@ def time_gdn(
     inputs, spans = operands(start)
 
     moved = sum(x.nbytes for x in inputs) + inputs.z.nbytes + (1 if prefill else 2) * state.matrix.nbytes
-    copies = min(pools_for_cold_cache(moved), _MOST_COPIES) if jax.default_backend() == "gpu" else 1
-    calls, laps = copies, 1
-    if gdn.route != "reference":  # Short calls are repeated on the device, or the host's dispatch would be timed.
-        calls = math.ceil(_CALLS / copies) * copies
-        laps = min(math.ceil(_BYTES_PER_DISPATCH / (moved * calls)), _MOST_LAPS)
+    copies = min(copies_for_cold_cache(moved), _MOST_COPIES) if jax.default_backend() == "gpu" else 1
+    calls, laps = (copies, 1) if gdn.route == "reference" else repeats(moved, copies, _CALLS, _MOST_LAPS)
     layers, states = ([jax.tree.map(jnp.array, x) for _ in range(copies)] for x in ((params, inputs), state))
 
     def chain(layers: list[_Layer], states: list[GdnState], spans: GdnBatch) -> tuple[Array, list[GdnState]]:
@@ -110,19 +93,17 @@ def time_gdn(
     began = time.perf_counter()
     compiled = jax.jit(chain, donate_argnums=1).lower(layers, states, spans).compile()
     compile_s = time.perf_counter() - began
-    seconds, spread = (x / (laps * calls) for x in timing.seconds_per_run(run))
+    timed = timing.seconds_per_run(run)
     out, _ = gdn(params, inputs, state, spans._replace(prefill=True if prefill else None))
     flops = 6 * batch * rows * shape.outputs * shape.key_dim
-    return GdnTiming(
+    return OperationTiming.of(
+        timed,
+        laps * calls,
         route=gdn.route,
         kernel=gdn.name_for(prefill),
-        us_per_call=1e6 * seconds,
-        us_spread=1e6 * spread,
         compile_s=compile_s,
         bytes=moved,
         flops=flops,
-        tb_per_s=moved / seconds / 1e12,
-        roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=flops),
         relative_error=max(_error(shape, params, sequences, out, span, start) for span in {0, batch - 1}),
     )
 

@@ -16,8 +16,8 @@ from pallas_kernels.attention.conformance import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import Matmul
 from pallas_kernels.routes import resolve_route
-from research.measure import roofline, timing
-from research.measure.attention import pools_for_cold_cache
+from research.measure import timing
+from research.measure.operation import OperationTiming, copies_for_cold_cache, repeats
 
 type Part = Literal["layer", "projection"]
 type _Matrices = list[Float[Array, "experts outputs inputs"]]
@@ -25,24 +25,13 @@ type _Matrices = list[Float[Array, "experts outputs inputs"]]
 PARTS: tuple[Part, ...] = ("layer", "projection")
 _CHECKED_ROWS = 4
 _CALLS, _MOST_CALLS, _MOST_LAPS = 8, 64, 64
-_BYTES_PER_DISPATCH = 25e9
 
 
 @dataclasses.dataclass(frozen=True)
-class MoeTiming:
-    route: str
-    kernel: str
+class MoeTiming(OperationTiming):
+    """`bytes` are the matrices of the experts touched. The error is against float64, in up to 4 rows."""
+
     experts_touched: int
-    us_per_call: float
-    us_spread: float
-    compile_s: float
-    bytes: int
-    """The matrices of the experts touched."""
-    flops: int
-    tb_per_s: float
-    roofline_fraction: float
-    relative_error: float
-    """Against float64, in up to 4 rows from the first to the last."""
 
 
 def time_moe(
@@ -64,11 +53,9 @@ def time_moe(
     per_expert = sum(map(math.prod, sides))
     moved, flops = 2 * len(used) * per_expert, 2 * tokens * moe.top * per_expert
 
-    calls, laps, turns = 1, 1, moe.experts // len(used)
-    cold = min(pools_for_cold_cache(moved), _MOST_CALLS) if jax.default_backend() == "gpu" else 1
-    if cold > 1:  # Short calls are repeated on the device, or the host's dispatch would be timed.
-        calls = math.ceil(_CALLS / cold) * cold
-        laps = min(math.ceil(_BYTES_PER_DISPATCH / (moved * calls)), _MOST_LAPS)
+    turns = moe.experts // len(used)
+    cold = min(copies_for_cold_cache(moved), _MOST_CALLS) if jax.default_backend() == "gpu" else 1
+    calls, laps = repeats(moved, cold, _CALLS, _MOST_LAPS) if cold > 1 else (1, 1)
     shuffled = rng.permutation(moe.experts)
     choices = [jnp.asarray(shuffled[turn * len(used) + pattern], jnp.int32) for turn in range(min(turns, cold))]
     layers = [[_draw(moe.experts, own, rng.integers(2**31)) for own in sides] for _ in range(math.ceil(cold / turns))]
@@ -93,25 +80,21 @@ def time_moe(
     began = time.perf_counter()
     compiled = jax.jit(chain).lower(x, layers, choices, weights).compile()
     compile_s = time.perf_counter() - began
-    seconds, spread = (
-        s / (laps * calls) for s in timing.seconds_per_run(lambda: compiled(x, layers, choices, weights))
-    )
+    timed = timing.seconds_per_run(lambda: compiled(x, layers, choices, weights))
     checked = np.unique(np.linspace(0, tokens - 1, _CHECKED_ROWS).astype(int))
     out = np.asarray(jax.jit(call)(x, layers[0], choices[0], weights))[checked]
     rows = zip(*(np.asarray(array)[checked] for array in (x, choices[0], weights)), strict=True)
     matrices = jax.device_get(layers[0])
     wanted = np.stack([_exact(matrices, *row) for row in rows])
-    return MoeTiming(
+    return MoeTiming.of(
+        timed,
+        laps * calls,
         route=matmul.route,
         kernel=matmul.experts_kernel(x, layers[0][-1], choices[0]),
         experts_touched=len(used),
-        us_per_call=1e6 * seconds,
-        us_spread=1e6 * spread,
         compile_s=compile_s,
         bytes=moved,
         flops=flops,
-        tb_per_s=moved / seconds / 1e12,
-        roofline_fraction=roofline.roofline_fraction(seconds, bytes=moved, flops=flops),
         relative_error=relative_error(out, wanted),
     )
 

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float
 
 from models.config import AttentionConfig
-from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads
+from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PageLayout
 from pallas_kernels.errors import InputError
 from research.engine import Engine
 from research.engine.batch import StepBatch
@@ -19,6 +19,10 @@ class _Caches(NamedTuple):
     pool: Any
     keys: Float[Array, "1 tokens kv_heads dim"]
     values: Float[Array, "1 tokens kv_heads dim"]
+
+    @property
+    def layout(self) -> PageLayout:
+        return self.pool.layout
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn.hopper.finish import finish
-from pallas_kernels.gdn.hopper.plan import plan
+from pallas_kernels.gdn.hopper.plan import BLOCK, plan
 from pallas_kernels.gdn.hopper.pointwise import DIM
 from pallas_kernels.gdn.hopper.prepare import prepare
 from pallas_kernels.gdn.hopper.recurrent import MAX_ROWS, recurrent
 from pallas_kernels.gdn.hopper.scan import scan
 from pallas_kernels.gdn.operands import GdnBatch, GdnInputs, GdnParams, GdnShape
-from pallas_kernels.gdn.state import GdnState
+from pallas_kernels.gdn.state import CHUNK, GdnState
 from pallas_kernels.gdn.tiles import GdnTiles
 
 _MAX_TAPS = 4
@@ -34,6 +34,12 @@ def check(shape: GdnShape) -> None:
 def run(
     shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch, tiles: GdnTiles
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    spans, width, channels = inputs.qkv.shape
+    if max(spans * (width + BLOCK + CHUNK) * channels, state.matrix.size) >= 2**31:  # A span's rows are padded.
+        raise InputError(
+            f"route 'hopper' indexes in 32 bits, too few for {spans} spans of {width} rows and {len(state.matrix)} GDN"
+            " states; lower chunk or max_requests"
+        )
     if batch.prefill is True:
         return _chunked(shape, params, inputs, state, batch._replace(prefill=None), tiles)
     if (batch.prefill is None or batch.prefill is False) and inputs.qkv.shape[1] <= MAX_ROWS:

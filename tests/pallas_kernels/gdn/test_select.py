@@ -58,6 +58,8 @@ def call(inputs=SMALL, state=SMALL, dtype="float32", spans=1, width=1):
         (lambda: select_gdn("triton", SMALL), "unknown route"),
         (lambda: Gdn("hopper", SMALL), "heads of 128, not keys of 8"),
         (lambda: Gdn("hopper", GdnShape(1, 1, taps=5)), "not 5"),
+        (lambda: trace(Gdn("hopper", GdnShape(16, 48)), 2, 2**17, True), "32 bits, too few for 2 spans"),
+        (lambda: trace(Gdn("hopper", GdnShape(16, 48)), 1, 1, None, slots=2731), "32 bits.* 2731 GDN states"),
         (lambda: GdnState.empty(SMALL, 1, "bfloat16"), "cannot be bfloat16"),
         (lambda: GdnState.empty(SMALL, 0), "0 slots"),
         (lambda: GdnState.empty(SMALL, 1).seal(0), "did not come in a prefill span"),

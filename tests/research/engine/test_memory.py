@@ -244,3 +244,9 @@ def test_the_compilation_cache_is_on_unless_the_user_or_the_disk_says_otherwise(
         patch.setattr(jax, "config", updates := Config())
         use_compilation_cache()
     assert updates == ({"jax_compilation_cache_dir": str(tmp_path / expected)} if expected else {})
+
+
+@pytest.mark.parametrize(("method", "name"), [("sequences", "context"), ("largest_context", "sequences")])
+def test_a_plan_refuses_a_count_of_zero(method, name):
+    with pytest.raises(InputError, match=f"{name} must be a whole number, 1 or more"):
+        getattr(plan_memory("tiny", memory="24GiB"), method)(0)

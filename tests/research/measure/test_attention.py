@@ -3,15 +3,16 @@ import numpy as np
 import pytest
 
 from pallas_kernels.errors import InputError
-from research.measure.attention import Workload, pools_for_cold_cache, replay_error, time_attention
+from research.measure.attention import Workload, replay_error, time_attention
 from research.measure.capture import Capture
+from research.measure.operation import copies_for_cold_cache
 
 H100_L2_BYTES = 50 * 2**20
 
 
 @pytest.mark.parametrize("bytes_per_call", [2**20, 8e6, 140e6, 2e9])
 def test_far_more_than_l2_is_read_between_uses_of_a_pool(bytes_per_call):
-    assert (pools_for_cold_cache(bytes_per_call) - 1) * bytes_per_call > 4 * H100_L2_BYTES
+    assert (copies_for_cold_cache(bytes_per_call) - 1) * bytes_per_call > 4 * H100_L2_BYTES
 
 
 def test_a_timing_counts_only_the_tokens_in_the_window():
