@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, ArrayLike, Float32, Int32, Shaped
 
-from pallas_kernels.mosaic import butterflies
+from pallas_kernels.formats import Hadamard
 from pallas_kernels.mosaic.inline import elementwise
 
 LANES = 32
@@ -34,7 +34,11 @@ def spread(per_row: Shaped[Array, " rows"], columns: int) -> Shaped[Array, "rows
 
 
 def hadamard(x: Float32[Array, "rows dim"]) -> Float32[Array, "rows dim"]:
-    return butterflies.rotate(x, iota(x.shape, 1), partner)
+    """`Hadamard().apply(x)`"""
+    block, column = Hadamard.block(x.shape[1]), iota(x.shape, 1)
+    for distance in (1 << stage for stage in range(block.bit_length() - 1)):
+        x = partner(x, distance) + x * jnp.where(column & distance == 0, 1.0, -1.0)
+    return x * block**-0.5
 
 
 def reduce_runs(x: Shaped[Array, "rows dim"], run: int, combine: Callable[[Array, Array], Array]) -> Array:
