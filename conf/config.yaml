@@ -48,3 +48,9 @@ max_new_tokens: 32
 temperature: 0.0
 top_k: null
 top_p: null
+
+train:
+  steps: 500
+  learning_rate: 3.0e-3 # the peak
+  save_every: 100
+  folder: null # OUT/model

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from models import PRESETS
+from models.model import weights_origin
 from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
@@ -30,7 +31,7 @@ class ModelChoice:
 
     @property
     def weights_origin(self) -> str:
-        return "random" if self.name in PRESETS else "checkpoint"
+        return weights_origin(self.name)
 
 
 @dataclass
@@ -79,6 +80,14 @@ class AttentionChoice:
 
 
 @dataclass
+class TrainChoice:
+    steps: int
+    learning_rate: float
+    save_every: int
+    folder: str | None
+
+
+@dataclass
 class Config:
     experiment: str
     out: str
@@ -103,6 +112,7 @@ class Config:
     temperature: float
     top_k: int | None
     top_p: float | None
+    train: TrainChoice
 
     def check(self) -> None:
         """Refuses counts that no experiment can use."""

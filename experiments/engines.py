@@ -69,6 +69,7 @@ def require_positions(config: Config, length: int) -> None:
 def describe(engine: Engine, prefill: bool = False, batch: int = 1) -> dict[str, object]:
     """`prefill` is for a measurement that runs no decode step, and `batch` the most sequences in one."""
     columns: dict[str, object] = {
+        "weights_origin": engine.weights_origin,
         "route": engine.route,
         "kernel": engine.prefill_kernel_name if prefill else engine.kernel_name,
         "dtype": engine.dtype,

@@ -23,7 +23,8 @@ from pallas_kernels.errors import InputError
 CONF = Path(__file__).resolve().parents[1] / "conf"
 
 # Free text, which Hydra's grammar would refuse (`données.txt`, `2+2=?`) or change (`1.50`) unless it is quoted.
-_TEXT_KEYS = ("out", "prompt", "memory", "model.source", "data.path", "attention.capture", "attention.replay")
+_PATH_KEYS = ("out", "model.source", "data.path", "attention.capture", "attention.replay", "train.folder")
+_TEXT_KEYS = ("prompt", "memory", *_PATH_KEYS)
 
 ConfigStore.instance().store(name="schema", node=Config)
 

@@ -24,6 +24,7 @@ from experiments import (
     moe,
     perplexity,
     prefill,
+    train,
     unpaged,
 )
 from experiments.config import Config
@@ -47,6 +48,7 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "prefill": prefill.run,
     "concurrency": concurrency.run,
     "capacity": capacity.run,
+    "train": train.run,
 }
 
 

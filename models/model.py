@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from models.decoder import Decoder
 from models.families import parse_config
 from models.files import Files
 from models.presets import PRESETS
+from models.stored_config import read_config
 from models.tokenizer import Tokenizer
+from models.trained import MANIFEST, load_trained, read_manifest
 from pallas_kernels.errors import InputError
 
 DTYPES = ("float32", "bfloat16")
@@ -23,7 +26,7 @@ DTYPES = ("float32", "bfloat16")
 class Model:
     name: str
     weights_origin: str
-    """`checkpoint` or `random`."""
+    """`checkpoint`, `trained` or `random`."""
     dtype: str
     decoder: Decoder
     tokenizer: Tokenizer | None
@@ -38,7 +41,7 @@ class Model:
 def load_config(source: str | os.PathLike[str]) -> ModelConfig:
     """A model's shape, without its weights."""
     name = _name(source)
-    return PRESETS[name].config if name in PRESETS else parse_config(Files(name).json("config.json"))
+    return PRESETS[name].config if name in PRESETS else _config(Files(name))
 
 
 def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: int = 0) -> Model:
@@ -55,10 +58,29 @@ def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: i
         return Model(name, "random", dtype, decoder, Tokenizer.of_bytes(), frozenset())
 
     files = Files(location)
-    config = parse_config(files.json("config.json"))
+    config = _config(files)
     tokenizer = Tokenizer.load(files) if files.find("tokenizer.json") else None
     end_tokens = _end_tokens(files, config.vocab)
+    if manifest := read_manifest(files):
+        decoder = load_trained(files, manifest["step"], config, jnp.dtype(dtype))
+        return Model(name, "trained", dtype, decoder, tokenizer, end_tokens)
     return Model(name, "checkpoint", dtype, load_decoder(files, config, jnp.dtype(dtype)), tokenizer, end_tokens)
+
+
+def weights_origin(name: str) -> str:
+    """As `load_model` would say, but with no network and no error: a hub id or a bad folder is a `checkpoint`."""
+    if name in PRESETS:
+        return "checkpoint" if PRESETS[name].source else "random"
+    try:
+        return "trained" if Path(name).expanduser().is_dir() and read_manifest(Files(name)) else "checkpoint"
+    except (InputError, OSError, RuntimeError):  # The last is for a `~user` who has no home.
+        return "checkpoint"
+
+
+def _config(files: Files) -> ModelConfig:
+    if manifest := read_manifest(files):
+        return read_config(manifest.get("model"), f"{MANIFEST} of {files.source}")
+    return parse_config(files.json("config.json"))
 
 
 def _name(source: object) -> str:

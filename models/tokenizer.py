@@ -51,6 +51,11 @@ class Tokenizer:
         backend.decoder = decoders.ByteLevel()
         return cls(backend)
 
+    def files(self) -> dict[str, str]:
+        """The text of the files from which `load` makes this tokenizer again, by name."""
+        settings = {**self.special_tokens, "chat_template": self.chat_template}
+        return {"tokenizer.json": self.backend.to_str(), "tokenizer_config.json": json.dumps(settings, indent=2)}
+
     def encode(self, text: str, special_tokens: bool = False) -> list[int]:
         """`special_tokens` adds those that the model expects around a prompt, such as Llama's start token."""
         try:

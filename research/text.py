@@ -1,4 +1,4 @@
-"""The text that quality is measured on."""
+"""The text that quality is measured on, or that a model is trained on."""
 
 import hashlib
 from collections.abc import Sequence

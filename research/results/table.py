@@ -28,10 +28,13 @@ _SETTINGS = [
     *("key_heads", "value_heads"),
     *("block", "stages", "warpgroups", "ctas", "split", "chunk", "closing_call", "max_tokens"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
+    *("steps", "learning_rate", "folder"),
 ]
 _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "kv_bytes_per_token": ("bytes/token", "{:,.0f}".format),
     "state_bytes_per_sequence": ("state bytes", "{:,.0f}".format),
+    "train_loss": ("loss", "{:.3f}".format),
+    "held_out_loss": ("held-out loss", "{:.3f}".format),
     "perplexity": ("perplexity", "{:.3f}".format),
     "kl": ("KL (nats)", "{:.6f}".format),
     "top1_agreement": ("top-1", "{:.1%}".format),

@@ -1,0 +1,104 @@
+"""Pretraining: a model, a text and the next token's loss, given to the loop."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from models import Decoder, load_config, load_model
+from models.stored_config import write_config
+from models.trained import Weights, empty_decoder, weights_of, with_weights
+from pallas_kernels.errors import InputError
+from research.engine.device import card_budget, claim_device
+from research.engine.sampling import require_count, require_seed
+from research.text import Text
+from research.training.loop import Progress, Task, train
+from research.training.next_token import next_token_losses
+from research.training.store import Store
+from research.training.update import Recipe, require_room
+from research.training.windows import Windows
+
+_BALANCE_WEIGHT = 0.01
+
+
+def pretrain(
+    source: str | os.PathLike[str],
+    text: Text,
+    folder: str | os.PathLike[str],
+    recipe: Recipe,
+    *,
+    batch: int,
+    window: int,
+    held_out_windows: int,
+    save_every: int,
+    seed: int = 0,
+    memory: str | int | None = None,
+    report: Callable[[Progress], None] = lambda progress: None,
+) -> Progress:
+    """Trains a preset, a hub id or a folder on `text`, and saves it in `folder`. The same call again resumes.
+
+    `seed` draws a preset's weights and the order of the windows. `memory` is the size of a card that it must fit.
+    """
+    for name, count in {"batch": batch, "data.windows": held_out_windows, "train.save_every": save_every}.items():
+        require_count(name, count)
+    require_count("data.window", window, least=2)
+    require_seed(seed)
+    config = load_config(source)
+    if window > config.max_positions:
+        raise InputError(f"data.window cannot be {window}; {source} serves 2 to {config.max_positions} positions")
+    budgets = [claim_device()] if memory is None else [card_budget(memory), claim_device()]
+    budget, shape = min(budgets, key=lambda budget: budget.usable), empty_decoder(config, jnp.float32)
+    require_room(weights_of(shape), budget)
+
+    model = load_model(source, "float32", seed)
+    if model.tokenizer is None:
+        raise InputError(f"{source} has no tokenizer.json, so it cannot train on a text")
+    ids, weights = np.asarray(model.tokenizer.encode(text.content), np.int32), weights_of(model.decoder)
+    windows = Windows(ids, window, held_out_windows, batch, seed)
+    if ids.max() >= config.vocab:
+        raise InputError(f"the tokenizer of {source} gives token {ids.max()}, but the model has {config.vocab} tokens")
+    random = model.weights_origin == "random"
+    run = {
+        "start": "random" if random else _sha256(weights[name] for name in sorted(weights)),
+        "data_sha256": text.sha256,
+        "tokens_sha256": _sha256([ids]),
+        "seed": seed,
+        "batch": batch,
+        "window": window,
+        "held_out_windows": held_out_windows,
+        "balance_weight": _BALANCE_WEIGHT,
+        **dataclasses.asdict(recipe),
+    }
+    about = {"model": write_config(config), "eos_token_id": sorted(model.end_tokens)}
+    store = Store(Path(folder).expanduser(), about, run, model.tokenizer.files())
+    return train(_task(shape, windows, batch), weights, recipe, store, budget, save_every, report)
+
+
+def _task(shape: Decoder, windows: Windows, batch: int) -> Task:
+    def loss(weights: Weights, ids: Int[Array, "batch window"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        entropy, imbalance = next_token_losses(with_weights(shape, weights), ids)
+        return entropy.mean() + _BALANCE_WEIGHT * imbalance, entropy.mean()
+
+    @jax.jit
+    def score(weights: Weights, ids: Int[Array, "batch window"]) -> Float[Array, " batch"]:
+        return next_token_losses(with_weights(shape, weights), ids)[0]
+
+    def held_out_loss(weights: Weights) -> float:
+        count, window = windows.held_out.shape
+        batches = np.resize(windows.held_out, (-(-count // batch), batch, window))  # Repeats fill the last one.
+        return float(np.concatenate([score(weights, ids) for ids in batches])[:count].mean())
+
+    return Task(loss, windows.batch, held_out_loss)
+
+
+def _sha256(arrays: Iterable[np.ndarray | Array]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.asarray(array).tobytes())
+    return digest.hexdigest()
