@@ -116,3 +116,13 @@ def edit_json():
         path.write_text(json.dumps(kept | fields))
 
     return edit
+
+
+@pytest.fixture
+def quick_compiles():
+    """Turns off most of XLA's optimizations, for a test that compiles much and runs little."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
