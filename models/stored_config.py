@@ -62,7 +62,7 @@ def _read_field(field: dataclasses.Field, value: Any, where: str) -> Any:
     elif get_origin(field.type) is Literal:
         if value in types:
             return value
-    elif type(value) in (int, float):
+    elif isinstance(value, int | float) and not isinstance(value, bool):
         if (type(value) in types or float in types) and (0 < value < math.inf or value == field.default):
             return value
     elif type(value) in types:
