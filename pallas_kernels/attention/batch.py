@@ -25,14 +25,18 @@ class Batch(NamedTuple):
     rows: Int32[Array, " spans"]
 
 
-def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: Batch) -> Rows:
-    """Runs `attend` on the spans cut, or padded, to exactly `width` rows."""
+def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: Batch, causal: bool = True) -> Rows:
+    """Runs `attend` on the spans cut, or padded, to exactly `width` rows.
+
+    If not `causal`, a piece sees the keys of the later ones, so its `rows` count to the span's end, past its own.
+    """
     spans, given, *rest = q.shape
     pieces = -(-given // width)
     q = jnp.pad(q, [(0, 0), (0, pieces * width - given), (0, 0), (0, 0)]).reshape(spans * pieces, width, *rest)
     if pieces > 1:
         ahead = width * jnp.arange(pieces)
-        starts, rows = batch.starts[:, None] + ahead, jnp.clip(batch.rows[:, None] - ahead, 0, width)
+        starts = batch.starts[:, None] + ahead
+        rows = jnp.clip(batch.rows[:, None] - ahead, 0, width if causal else given)
         batch = Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel())
     out = attend(q, batch)
     return out.reshape(spans, pieces * width, *out.shape[2:])[:, :given]

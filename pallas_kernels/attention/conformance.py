@@ -25,13 +25,14 @@ def exact_attention(
     *,
     scale: float,
     window: int | None = None,
+    causal: bool = True,
 ) -> Float64[np.ndarray, "rows heads value_dim"]:
-    """Causal attention of a sequence's last rows, in float64."""
+    """Attention of a sequence's last rows, in float64."""
     (rows, heads, dim), (kv_heads, tokens, _) = q.shape, keys.shape
     q = q.astype(np.float64).reshape(rows, kv_heads, -1, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
     behind = np.repeat(np.arange(tokens - rows, tokens), heads // kv_heads)[:, None] - np.arange(tokens)
     scores = scale * q @ keys.astype(np.float64).swapaxes(1, 2)
-    scores = np.where((behind >= 0) & (behind < (window or tokens)), scores, -np.inf)
+    scores = np.where(((behind >= 0) | (not causal)) & (abs(behind) < (window or tokens)), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     out = weights @ values.astype(np.float64) / weights.sum(-1, keepdims=True)
     return out.reshape(kv_heads, rows, heads // kv_heads, -1).swapaxes(0, 1).reshape(rows, heads, -1)
@@ -60,6 +61,7 @@ class Problem:
     batch: Batch
     scale: float
     window: int | None = None
+    causal: bool = True
 
     @classmethod
     def poisoned(
@@ -72,6 +74,7 @@ class Problem:
         *,
         scale: float,
         window: int | None = None,
+        causal: bool = True,
         first_page: int = 1,
     ) -> "Problem":
         """Appends each sequence's first `lengths` tokens to shuffled pages of NaN; `q` is for the last of them."""
@@ -86,10 +89,10 @@ class Problem:
             piece = jax.tree.map(operator.itemgetter(np.s_[:, at : at + _PIECE]), padded)
             spans = tables, np.full_like(ends, at), np.clip(ends - at, 0, _PIECE)
             cache = _append_in_place(cache, *piece, Batch(*map(jnp.asarray, spans)))
-        return cls(q, cache, Batch(*map(jnp.asarray, (tables, ends - rows, rows))), scale, window)
+        return cls(q, cache, Batch(*map(jnp.asarray, (tables, ends - rows, rows))), scale, window, causal)
 
     def run(self, attention: Attention) -> Float[Array, "spans width heads value_dim"]:
-        return attention(self.q, self.cache, self.batch, scale=self.scale, window=self.window)
+        return attention(self.q, self.cache, self.batch, scale=self.scale, window=self.window, causal=self.causal)
 
     def expected(self, span: int) -> Float64[np.ndarray, "width heads value_dim"]:
         """Exact attention over what the pages hold, so that a format's own loss is left out."""
@@ -103,7 +106,7 @@ class Problem:
             keys, values = (np.asarray(x)[:, : start + rows] for x in (keys, values))
             parts = layout.key_parts(np.asarray(self.q)[span, :rows].astype(np.float64))
             q = np.concatenate([x @ _inverse(side.codec, side.dim).T for side, x in parts], -1)
-            mixed = exact_attention(q, keys, values, scale=self.scale, window=self.window)
+            mixed = exact_attention(q, keys, values, scale=self.scale, window=self.window, causal=self.causal)
             out[:rows] = mixed @ _inverse(layout.format.value, out.shape[-1])
         return out
 

@@ -18,12 +18,18 @@ _BLOCK = 128
 _MASKED = -1e30  # finite, so that a row that sees nothing yet gives no NaN
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "causal"))
 def attend(
-    q: Float[Array, "spans width heads dim"], cache: PagedCache, batch: Batch, *, scale: float, window: int | None
+    q: Float[Array, "spans width heads dim"],
+    cache: PagedCache,
+    batch: Batch,
+    *,
+    scale: float,
+    window: int | None,
+    causal: bool = True,
 ) -> Float[Array, "spans width heads value_dim"]:
     def spans(q: Array, batch: Batch) -> Array:
-        return lax.map(lambda span: _attend_span(cache, *span, scale=scale, window=window), (q, *batch))
+        return lax.map(lambda span: _attend_span(cache, *span, scale=scale, window=window, causal=causal), (q, *batch))
 
     return at_width(VERIFY_WIDTH, spans, q.astype(jnp.float32), batch).astype(q.dtype)
 
@@ -37,6 +43,7 @@ def _attend_span(
     *,
     scale: float,
     window: int | None,
+    causal: bool,
 ) -> Float32[Array, "16 heads value_dim"]:
     format, kv_heads, dim, shape = cache.layout.format, cache.layout.kv_heads, cache.layout.value_dim, q.shape
     parts = [side.codec.transform.match(x) if side.codec.transform else x for side, x in cache.layout.key_parts(q)]
@@ -52,7 +59,8 @@ def _attend_span(
         keys, values = cache.read(table, jnp.clip(position[::RECORD], first, end - 1) // RECORD)
         values = jnp.where(((position >= first) & (position < end))[:, None], values, 0)  # the rest may be NaN
         behind = start + row - position
-        visible = (behind >= 0) & (row < rows) & (behind < window if window else True)
+        written, distance = (behind >= 0, behind) if causal else (position < end, jnp.abs(behind))
+        visible = written & (row < rows) & (distance < window if window else True)
 
         scores = jnp.where(visible, scale * jnp.einsum("hrd,htd->hrt", q, keys, precision="highest"), _MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))

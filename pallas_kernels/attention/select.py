@@ -16,7 +16,7 @@ from pallas_kernels.routes import resolve_route
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
-    """Causal attention over pages that already hold the batch's own keys. Dead rows give zeros."""
+    """Attention over pages that already hold the batch's own keys. Dead rows give zeros."""
 
     route: str
     tiles: Tiles = dataclasses.field(default_factory=Tiles)
@@ -43,8 +43,12 @@ class Attention:
         *,
         scale: float,
         window: int | None = None,
+        causal: bool = True,
     ) -> Float[Array, "spans width heads value_dim"]:
         """With a `window`, a row sees that many keys, its own included.
+
+        If not `causal`, a row also sees its span's later live rows, those less than `window` ahead. Spans then have
+        at most 16 rows.
 
         Over a latent cache the queries are absorbed, `[latent | rotary]`, and each head's result is a mix of latents.
         """
@@ -56,9 +60,11 @@ class Attention:
             raise InputError(f"queries {q.shape} need {len(batch.rows)} spans and head dim {cache.layout.head_dim}")
         if window is not None and window < 1:
             raise InputError(f"a window of {window} tokens is empty; give at least 1, or none")
+        if not causal and width > VERIFY_WIDTH:
+            raise InputError(f"attention that is not causal takes spans of up to {VERIFY_WIDTH} rows, not {width}")
         if self.route == "hopper":
-            return hopper.attend(q, cache, batch, scale=scale, window=window, tiles=self.tiles)
-        return reference.attend(q, cache, batch, scale=scale, window=window)
+            return hopper.attend(q, cache, batch, scale=scale, window=window, causal=causal, tiles=self.tiles)
+        return reference.attend(q, cache, batch, scale=scale, window=window, causal=causal)
 
     def ingest(
         self, heads: Heads, norm: HeadNorm | None, cache: PagedCache, batch: Batch

@@ -34,6 +34,20 @@ def run(
     return lax.fori_loop(0, (batch.rows > 0).sum(), one_span, (jnp.zeros_like(inputs.z, inputs.qkv.dtype), state))
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def preview(
+    shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
+) -> Float[Array, "spans width outputs"]:
+    """The outputs of `run`. `batch.prefill` is an array."""
+    order = jnp.argsort(batch.rows <= 0, stable=True)
+
+    def one_span(i: Array, out: Array) -> Array:
+        own, span = jax.tree.map(lambda x: x[order[i]], (inputs, batch))
+        return out.at[order[i]].set(_span(shape, params, own, state.checkpoint(span.slots), span)[0])
+
+    return lax.fori_loop(0, (batch.rows > 0).sum(), one_span, jnp.zeros_like(inputs.z, inputs.qkv.dtype))
+
+
 def _span(
     shape: GdnShape, params: GdnParams, inputs: GdnInputs, slot: GdnState, span: GdnBatch
 ) -> tuple[Float[Array, "width outputs"], GdnState]:

@@ -42,6 +42,22 @@ class Gdn:
             return hopper.run(self.shape, params, inputs, state, batch, self.tiles)
         return reference.run(self.shape, params, inputs, state, batch._replace(prefill=batch.prefill_flags()))
 
+    def preview(
+        self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch
+    ) -> Float[Array, "spans width outputs"]:
+        """The output of a call on spans of up to 16 rows, none of them prefill. The state is only read.
+
+        To keep the first few rows, call the operation on the same inputs with fewer `rows`.
+        """
+        self._check(params, inputs, state, batch)
+        if (width := inputs.qkv.shape[1]) > hopper.MAX_ROWS:
+            raise InputError(f"a GDN preview takes spans of up to {hopper.MAX_ROWS} rows, not {width}")
+        if batch.prefill is not None and batch.prefill is not False:
+            raise InputError("a GDN preview takes no prefill spans; give the batch prefill=None")
+        if self.route == "hopper":
+            return hopper.preview(self.shape, params, inputs, state, batch._replace(prefill=None), self.tiles)
+        return reference.preview(self.shape, params, inputs, state, batch._replace(prefill=batch.prefill_flags()))
+
     def _check(self, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch) -> None:
         check_operands(self.shape, params, inputs)
         for name, field in batch._asdict().items():

@@ -39,7 +39,7 @@ def check(layout: PageLayout, heads: int, tiles: Tiles) -> None:
     _tuned(layout, group, 1, tiles)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "tiles"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "causal", "tiles"))
 def attend(
     q: Float[Array, "spans width heads dim"],
     cache: PagedCache,
@@ -47,6 +47,7 @@ def attend(
     *,
     scale: float,
     window: int | None,
+    causal: bool,
     tiles: Tiles,
 ) -> Float[Array, "spans width heads value_dim"]:
     (_, width, heads, _), dtype, layout = q.shape, q.dtype, cache.layout
@@ -60,7 +61,9 @@ def attend(
         )
         dim = latent.merged_channels(shape, len(q)) if layout.latent else layout.head_dim
         products = Sliced(dim) if layout.latent else Whole()
-        parts = partials(q, cache, batch.tables, work, shape=shape, products=products, scale=scale, window=window)
+        parts = partials(
+            q, cache, batch.tables, work, shape=shape, products=products, scale=scale, window=window, causal=causal
+        )
         runs = layout.value_dim // dim
         like = jax.ShapeDtypeStruct((*q.shape[:2], heads * runs, dim), q.dtype)
         out = merge(parts, work.units, like, shape=dataclasses.replace(shape, group=group * runs))
@@ -76,7 +79,7 @@ def attend(
         )
     else:  # in equal pieces whose rows fit a warpgroup's registers
         pieces = -(-width // (_most_columns(layout) // group))
-        out = at_width(-(-width // pieces), split, q, batch)
+        out = at_width(-(-width // pieces), split, q, batch, causal)
     return (after.undo(out) if after else out).astype(dtype)
 
 

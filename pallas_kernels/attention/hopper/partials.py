@@ -52,6 +52,7 @@ class _Worker(NamedTuple):
     keys: list[Operand]  # one for each part of a key
     scale: float
     window: int | None
+    causal: bool
     q: Ref
     pool: Ref
     tables: Ref
@@ -72,6 +73,7 @@ def partials(
     products: Products,
     scale: float,
     window: int | None,
+    causal: bool,
 ) -> Partials:
     dim, copies = shape.layout.value_dim, shape.block // shape.copy_tokens
     keys = [dataclasses.replace(shape.keys, side=side) for side in shape.layout.key_sides]
@@ -82,7 +84,9 @@ def partials(
         warpgroup = lax.axis_index("warpgroup")
         ring, results = Ring(smem[0], smem[1], warpgroup, shape.stages, copies), Partials(out, log_total)
         *q_smem, p_smem, scratch = (ref.at[warpgroup] for ref in smem[2:])
-        worker = _Worker(shape, products, keys, scale, window, q, pool, tables, results, ring, q_smem, p_smem, scratch)
+        worker = _Worker(
+            shape, products, keys, scale, window, causal, q, pool, tables, results, ring, q_smem, p_smem, scratch
+        )
         worker.ring.open()
         sync.follow_previous_launch()
         # Neighbouring runs go to different SMs, so that a small batch spreads out too.
@@ -139,6 +143,7 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
     shape, ring, layout = worker.shape, worker.ring, worker.shape.layout
     span, head = unsigned_divmod(index, layout.kv_heads)
     end = unit.start + unit.rows
+    live_rows = unit.rows if worker.causal else jnp.minimum(unit.rows, shape.width)  # the rest are later pieces'
     oldest = jnp.maximum(unit.start - worker.window + 1, 0) if worker.window else jnp.int32(0)
 
     def look_up(step: Array | int) -> tuple[Array, Array]:
@@ -168,7 +173,7 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
         scores, values = lax.cond(
             inner,
             lambda: (scores, values),
-            lambda: (_mask(worker, scores, unit.start - at, unit.rows), values.only(oldest - at, end - at)),
+            lambda: (_mask(worker, scores, unit.start - at, live_rows, unit.rows), values.only(oldest - at, end - at)),
         )
         # The vote is also the barrier after which no warp still multiplies by the last block's weights.
         outgrown = sync.anywhere(scores - spread(state.shift, 1, scores.shape) > _CEILING, LAYOUT)
@@ -185,7 +190,7 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
         return _Softmax(out, state.shift, total)
 
     sources = [look_up(step) for step in range(shape.stages)]
-    queries = _load_queries(worker, span, head, unit.rows)
+    queries = _load_queries(worker, span, head, live_rows)
     for step, source in enumerate(sources):
         fetch(step, *source)
     _store_queries(worker, queries)
@@ -229,11 +234,15 @@ def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block column
     return scores + spread(exponents, 0, scores.shape), exponents
 
 
-def _mask(worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array) -> Array:
-    """`start` is the span's first position, counted from the block's."""
+def _mask(
+    worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array, keys: Array
+) -> Array:
+    """`start` is the span's first position, counted from the block's, and `keys` how many there are from it on."""
     row = jnp.minimum(unsigned_divmod(iota(scores.shape, 1), worker.shape.group)[0], live_rows - 1)
     behind = start + row - iota(scores.shape, 0)
-    visible = (behind >= 0) & (behind < worker.window) if worker.window else behind >= 0
+    visible = behind >= 0 if worker.causal else behind > row - keys
+    if worker.window:
+        visible &= (behind if worker.causal else jnp.maximum(behind, -behind)) < worker.window
     return jnp.where(visible, scores, -jnp.inf)
 
 

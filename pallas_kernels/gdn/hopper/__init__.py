@@ -34,12 +34,7 @@ def check(shape: GdnShape) -> None:
 def run(
     shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch, tiles: GdnTiles
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
-    spans, width, channels = inputs.qkv.shape
-    if max(spans * (width + BLOCK + CHUNK) * channels, state.matrix.size) >= 2**31:  # A span's rows are padded.
-        raise InputError(
-            f"route 'hopper' indexes in 32 bits, too few for {spans} spans of {width} rows and {len(state.matrix)} GDN"
-            " states; lower chunk or max_requests"
-        )
+    _check_offsets(inputs, state)
     if batch.prefill is True:
         return _chunked(shape, params, inputs, state, batch._replace(prefill=None), tiles)
     if (batch.prefill is None or batch.prefill is False) and inputs.qkv.shape[1] <= MAX_ROWS:
@@ -48,6 +43,23 @@ def run(
     prompts, others = (GdnBatch(*batch[:2], jnp.where(chosen, batch.rows, 0)) for chosen in (prefill, ~prefill))
     out, state = _chunked(shape, params, inputs, state, prompts, tiles)
     return _recurrent(shape, params, inputs, state, others, tiles, out)
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "tiles"))
+def preview(
+    shape: GdnShape, params: GdnParams, inputs: GdnInputs, state: GdnState, batch: GdnBatch, tiles: GdnTiles
+) -> Float[Array, "spans width outputs"]:
+    _check_offsets(inputs, state)
+    return recurrent(shape, params, inputs, state, batch, None, slab=_slab(shape, inputs, tiles), keep=False)[0]
+
+
+def _check_offsets(inputs: GdnInputs, state: GdnState) -> None:
+    spans, width, channels = inputs.qkv.shape
+    if max(spans * (width + BLOCK + CHUNK) * channels, state.matrix.size) >= 2**31:  # A span's rows are padded.
+        raise InputError(
+            f"route 'hopper' indexes in 32 bits, too few for {spans} spans of {width} rows and {len(state.matrix)} GDN"
+            " states; lower chunk or max_requests"
+        )
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "tiles"))
@@ -70,7 +82,10 @@ def _recurrent(
     tiles: GdnTiles,
     out: Float[Array, "spans width outputs"] | None,
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
-    # Thin slabs let more thread blocks share an SM. Thick ones shorten each block's chain of dependent instructions.
+    return recurrent(shape, params, inputs, state, batch, out, slab=_slab(shape, inputs, tiles), keep=True)
+
+
+def _slab(shape: GdnShape, inputs: GdnInputs, tiles: GdnTiles) -> int:
+    """Thin slabs let more thread blocks share an SM. Thick ones shorten a block's chain of dependent instructions."""
     spans, width, _ = inputs.qkv.shape
-    slab = tiles.slab or (32 if width == 1 and spans * shape.value_heads > _ONE_WAVE else 64)
-    return recurrent(shape, params, inputs, state, batch, out, slab=slab)
+    return tiles.slab or (32 if width == 1 and spans * shape.value_heads > _ONE_WAVE else 64)

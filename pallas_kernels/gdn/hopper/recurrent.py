@@ -32,6 +32,7 @@ class _Head(NamedTuple):
     """What one thread block works on."""
 
     shape: GdnShape
+    keep: bool  # whether the rows go into the state
     params: Ref
     inputs: Ref
     state: Ref
@@ -60,8 +61,12 @@ def recurrent(
     out: Float[Array, "spans width outputs"] | None,
     *,
     slab: int,
+    keep: bool,
 ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
-    """Spans have at most 16 live rows. Given `out`, this writes only their rows into it."""
+    """Spans have at most 16 live rows. Given `out`, this writes only their rows into it.
+
+    Without `keep`, it only reads the state.
+    """
     spans, width, _ = inputs.qkv.shape
     tokens = min(width, MAX_ROWS)
     padded = -(-tokens // 4) * 4
@@ -69,7 +74,7 @@ def recurrent(
     def gdn_recurrent(params: Ref, inputs: Ref, state: Ref, batch: Ref, result: Ref, shared: _Shared) -> None:
         head, span = lax.axis_index("head"), lax.axis_index("span")
         sync.follow_previous_launch()
-        work = _Head(shape, params, inputs, state, head, span * width, *(x[span] for x in batch))
+        work = _Head(shape, keep, params, inputs, state, head, span * width, *(x[span] for x in batch))
         token = row_numbers(padded, BY_WARP)
         target = Rows(result, work.first_row + token, head * DIM, token < work.rows)
 
@@ -89,7 +94,8 @@ def recurrent(
             meet()  # every warp has written its share of the outputs
             raw, scale = plgpu.load(shared.out, layout=BY_WARP), jnp.concatenate([scale] * (padded // 4))
             vectors.store(target, pointwise.gated_norm(raw, z, scale, params.eps, BY_WARP), BY_WARP)
-            memory.scatter(state.carried.at[work.slot], token * 0 + head, token * 0, token == 0, _PER_ROW)
+            if keep:
+                memory.scatter(state.carried.at[work.slot], token * 0 + head, token * 0, token == 0, _PER_ROW)
 
         if out is None:
             zeros = plgpu.layout_cast(jnp.zeros((padded, DIM), jnp.float32), BY_WARP)
@@ -112,14 +118,14 @@ def recurrent(
         grid_names=("head", "span"),
         compiler_params=sync.PARAMS,
     )
-    refs = jax.tree.map(jax.new_ref, state)
+    refs = jax.tree.map(jax.new_ref, state) if keep else state
     if out is None:
         like = jax.ShapeDtypeStruct(inputs.z.shape, inputs.qkv.dtype)
         result = launch(out_type=like)(params, inputs, refs, batch[:3])
     else:
         launch()(params, inputs, refs, batch[:3], target := jax.new_ref(out))
         result = jax.freeze(target)
-    return result, jax.tree.map(jax.freeze, refs)
+    return result, jax.tree.map(jax.freeze, refs) if keep else state
 
 
 def _convolve(work: _Head, tokens: int, shared: _Shared) -> None:
@@ -149,9 +155,9 @@ def _convolve(work: _Head, tokens: int, shared: _Shared) -> None:
     )
     factor = jnp.where(kind[: 4 * tokens] < 2, pointwise.inverse_length(mixed), 1.0)
     shared.qkv[...] = mixed * spread(factor, 0, mixed.shape, BY_WARP)
-    # A thread overwrites only what it has read itself. Before position 0 the ring gets zeros.
-    changed = (own | (position < 0) & (kind < 3)) & (token >= work.rows - taps)
-    vectors.store(remembered._replace(where=changed), window, BY_WARP)
+    if work.keep:  # A thread overwrites only what it has read itself. Before position 0 the ring gets zeros.
+        changed = (own | (position < 0) & (kind < 3)) & (token >= work.rows - taps)
+        vectors.store(remembered._replace(where=changed), window, BY_WARP)
 
 
 def _advance(work: _Head, carried: Int32[Array, ""], shared: _Shared, index: Int32[Array, ""]) -> None:
@@ -184,4 +190,5 @@ def _advance(work: _Head, carried: Int32[Array, ""], shared: _Shared, index: Int
     )
     matrix = lax.fori_loop(work.start - carried, work.start, carried_row, matrix)
     matrix = own_row(0, matrix) if shared.qkv.shape[0] == 4 else lax.fori_loop(0, work.rows, own_row, matrix)
-    vectors.store(Rows(state.matrix.at[*own, part], row_numbers(slab, layout)), matrix, layout)
+    if work.keep:
+        vectors.store(Rows(state.matrix.at[*own, part], row_numbers(slab, layout)), matrix, layout)

@@ -37,6 +37,7 @@ class Case:
     tiles: Tiles = dataclasses.field(default_factory=Tiles)
     dtype: str = "bfloat16"
     latent: int | None = None
+    causal: bool = True
 
 
 CASES = {
@@ -69,7 +70,12 @@ SMALL_LATENT_CASES = {  # for the interpreter: a merge in runs of 128 channels, 
     "latent-runs": Case((65, 0, 330), 1, 1, 288, 48, latent=256),
     "latent-pieces": Case((129,), 14, 1, 96, 16, width=3, latent=64),
 }
-EVERY_CASE = CASES | LATENT_CASES | SMALL_LATENT_CASES
+BLOCK_CASES = {  # not causal. The last two are cut into pieces, and the window also hides keys ahead of a row.
+    "block-dflash": Case((2, 16, 70, 0, 2100), 32, 8, 128, 64, width=16, window=2048, causal=False),
+    "block-pieces": Case((3, 12, 0, 133), 12, 1, 64, 16, width=16, causal=False),
+    "block-pieces-window": Case((2, 0, 66), 7, 1, 256, 16, width=5, window=3, causal=False),
+}
+EVERY_CASE = CASES | LATENT_CASES | SMALL_LATENT_CASES | BLOCK_CASES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +120,7 @@ GRID = [(format, case) for format in FORMATS for case in CASES] + [
 ]
 GRID += [(format, case) for format in ("bf16", "int8", "rot4") for case in LATENT_CASES]
 GRID += [(format, "latent-page-edges") for format in ALL if format not in ("bf16", "int8", "rot4")]
+GRID += [(format, case) for format in FORMATS for case in BLOCK_CASES]
 
 
 def share(step):
@@ -135,12 +142,16 @@ def build(format, case, **options):
         q[span, length:] = np.nan
     layout = PageLayout(ALL[format], case.kv_heads, case.dim, case.page, case.latent)
     arrays = jnp.asarray(q), jnp.asarray(keys), None if case.latent else jnp.asarray(values)
-    return Problem.poisoned(layout, *arrays, case.lengths, scale=case.dim**-0.5, window=case.window, **options)
+    options |= {"scale": case.dim**-0.5, "window": case.window, "causal": case.causal}
+    return Problem.poisoned(layout, *arrays, case.lengths, **options)
 
 
-@pytest.mark.parametrize(("format", "case"), sorted({*share(0), *share(3), *share(7)}))
+@pytest.mark.parametrize(
+    ("format", "case"),
+    sorted({*share(0), *share(3), *share(7), ("bf16", "block-pieces"), ("bf16", "block-pieces-window")}),
+)
 def test_reference(format, case):
-    problem = build(format, dataclasses.replace(CASES[case], dtype="float32"))
+    problem = build(format, dataclasses.replace(EVERY_CASE[case], dtype="float32"))
     assert problem.error(problem.run(Attention("reference"))) < REFERENCE_TOLERANCE
 
 
@@ -191,14 +202,25 @@ def test_latent_interpreted(format, case):
     assert problem.error(out) < KERNEL_TOLERANCE
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
+def test_a_block_in_pieces_interpreted():
+    problem = build("bf16", dataclasses.replace(BLOCK_CASES["block-pieces-window"], lengths=(66,)))
+    with interpreted():
+        out = problem.run(Attention("hopper", Tiles(ctas=2, warpgroups=1, stages=2)))
+    assert problem.error(out) < KERNEL_TOLERANCE
+
+
 @pytest.mark.lowering
 @pytest.mark.parametrize(
     ("format", "case"),
-    sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS), ("int8", "latent-verify3")}),
+    [
+        *sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS), ("int8", "latent-verify3")}),
+        ("bf16", "block-pieces-window"),
+    ],
 )
 def test_lowers_for_cuda(format, case):
     problem, attention = build(format, EVERY_CASE[case]), Attention("hopper", EVERY_CASE[case].tiles)
-    attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window))
+    attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window, causal=problem.causal))
     text = attend.trace(problem.q, problem.cache, problem.batch).lower(lowering_platforms=("cuda",)).as_text()
     prefills = attention.name_for(problem.cache.layout, EVERY_CASE[case].width) == "mgpu_paged_prefill"
     assert text.count("@mosaic_gpu") == (1 if prefills else 2)

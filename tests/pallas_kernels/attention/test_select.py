@@ -59,6 +59,12 @@ def test_bad_calls_are_refused(shape, window, message):
         Attention("reference")(jnp.ones(shape), PagedCache.empty(LAYOUT, 1), batch, scale=1.0, window=window)
 
 
+def test_a_wide_span_must_be_causal():
+    batch = Batch(jnp.zeros((1, 2), int), jnp.zeros(1, int), jnp.ones(1, int))
+    with pytest.raises(InputError, match="not causal takes spans of up to 16 rows, not 17"):
+        Attention("reference")(jnp.ones((1, 17, 4, 64)), PagedCache.empty(LAYOUT, 1), batch, scale=1.0, causal=False)
+
+
 def problem(page_size, lengths, width):
     """The first sequence is the same whatever the other arguments; its queries are those of its last positions."""
     q, keys, values = jax.random.normal(jax.random.key(0), (3, 1, 400, 2, 64)).repeat(len(lengths), axis=1)

@@ -58,7 +58,7 @@ class Sequences:
             *(jnp.asarray(np.full(x.shape, 11 if x.dtype == jnp.int32 else np.nan, x.dtype)) for x in empty)
         )
 
-    def feed(self, spans, prefill, width, count=SPANS):
+    def feed(self, spans, prefill, width, count=SPANS, preview=False):
         """Each span is a slot, a start and an end."""
         spans = [*spans, *[(10**6, -7, -7)] * (count - len(spans))]
         inputs = GdnInputs(*(np.full((count, width, x.shape[-1]), np.nan, x.dtype) for x in self.inputs))
@@ -72,7 +72,8 @@ class Sequences:
             if self.gdn.route == "hopper" and not on_hopper()
             else contextlib.nullcontext()
         ):
-            out, self.state = self.gdn(self.params, inputs, self.state, GdnBatch(slots, starts, ends - starts, prefill))
+            operands = self.params, inputs, self.state, GdnBatch(slots, starts, ends - starts, prefill)
+            out, self.state = (self.gdn.preview(*operands), self.state) if preview else self.gdn(*operands)
             out = np.asarray(out, np.float32)
         assert not out[np.arange(width) >= (ends - starts)[:, None]].any()
         for i, slot, start, end in live:
@@ -179,6 +180,36 @@ def test_on_the_reference_route_verify_has_the_bits_of_decode(state_dtype):
         apart.step((1, position, position + 1))
     assert_same_bits(*((run.out[1], run.state.checkpoint(1)) for run in (together, apart)))
     assert together.error(1, 20) < (EXACT if state_dtype == "float32" else PREFILL_KERNEL)
+
+
+@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+def test_a_preview_and_a_replay_of_its_first_rows_have_the_bits_of_decode(state_dtype):
+    apart, previewed = (Sequences(REFERENCE, state_dtype).prefill((1, 0, 13)) for _ in range(2))
+    before = previewed.feed([(1, 13, 29), (0, 0, 2)], None, 16, preview=True).state
+    seen = previewed.out.copy()
+    for end in range(14, 30):
+        previewed.state = before
+        previewed.verify((1, 13, end))
+        apart.step((1, end - 1, end))
+        assert_same_bits(*((run.out[1, :end], run.state.checkpoint(1)) for run in (previewed, apart)))
+    assert_same_bits(seen, apart.verify((0, 0, 2)).out)
+
+
+@pytest.mark.parametrize("gdn", [ROUTES[name] for name in ("interpreted", "gpu", "other-tiles")])
+def test_a_preview_in_the_kernel_reads_the_carry_and_changes_nothing(gdn):
+    run = Sequences(Gdn("reference", gdn.shape)).prefill((1, 0, 13))
+    run.gdn, before = gdn, jax.tree.map(np.array, run.state)
+    run.feed([(1, 13, 16)], None, 4, count=1, preview=True)
+    assert run.error(1, 16) < EXACT
+    assert_same_bits(run.state, before)
+
+
+@on_gpu
+@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+def test_a_preview_in_the_kernel_has_the_bits_of_verify(gdn, state_dtype):
+    previewed, verified = (Sequences(gdn, state_dtype, "bfloat16").prefill((1, 0, 13)) for _ in range(2))
+    spans = (1, 13, 29), (0, 0, 2)
+    assert_same_bits(previewed.feed(spans, None, 16, preview=True).out, verified.verify(*spans).out)
 
 
 def test_decay_near_one_and_near_zero_on_repeated_keys(gdn):

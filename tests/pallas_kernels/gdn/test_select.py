@@ -11,8 +11,11 @@ from pallas_kernels.gdn.conformance import random_inputs, random_params
 SMALL = GdnShape(1, 2, 8, 8)
 
 
-def trace(gdn, spans, width, prefill, state_dtype="float32", dtype="bfloat16", slots=5):
+def trace(gdn, spans, width, prefill, state_dtype="float32", dtype="bfloat16", slots=5, replay=False):
     def call(params, inputs, state, *batch):
+        if replay:
+            seen = gdn.preview(params, inputs, state, GdnBatch(*batch, prefill))
+            batch = (*batch[:2], (seen[..., 0] > 0).sum(1, dtype=jnp.int32))
         return gdn(params, inputs, state, GdnBatch(*batch, batch[0] > 0 if prefill == "some" else prefill))
 
     def operands():
@@ -28,6 +31,7 @@ def trace(gdn, spans, width, prefill, state_dtype="float32", dtype="bfloat16", s
     [
         (GdnTiles(), (16, 1, None, "float16"), 1, 3),
         (GdnTiles(), (1, 5, None), 1, 3),
+        (GdnTiles(), (2, 8, None, "float16", "bfloat16", 5, True), 2, 3),
         (GdnTiles(), (2, 128, True), 3, 7),
         (GdnTiles(16, 2, 16), (2, 16, "some", "float16", "float32"), 4, 7 + 3 + 1),
     ],
@@ -37,9 +41,10 @@ def test_the_kernels_lower_and_write_the_state_in_place(tiles, case, kernels, wr
     assert (text.count("@mosaic_gpu"), text.count("output_operand_alias<")) == (kernels, written)
 
 
-def test_the_reference_route_never_copies_a_donated_state():
+@pytest.mark.parametrize("replay", [False, True])
+def test_the_reference_route_never_copies_a_donated_state(replay):
     gdn = Gdn("reference", GdnShape(1, 2, 32, 32))
-    memory = trace(gdn, 2, 1, None, dtype="float32", slots=4096).lower().compile().memory_analysis()
+    memory = trace(gdn, 2, 1, None, dtype="float32", slots=4096, replay=replay).lower().compile().memory_analysis()
     assert memory.alias_size_in_bytes == 4096 * GdnState.slot_bytes(gdn.shape)
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 100
 
@@ -60,6 +65,8 @@ def call(inputs=SMALL, state=SMALL, dtype="float32", spans=1, width=1):
         (lambda: Gdn("hopper", GdnShape(1, 1, taps=5)), "not 5"),
         (lambda: trace(Gdn("hopper", GdnShape(16, 48)), 2, 2**17, True), "32 bits, too few for 2 spans"),
         (lambda: trace(Gdn("hopper", GdnShape(16, 48)), 1, 1, None, slots=2731), "32 bits.* 2731 GDN states"),
+        (lambda: trace(Gdn("reference", SMALL), 1, 17, None, replay=True), "preview takes spans of up to 16 rows"),
+        (lambda: trace(Gdn("reference", SMALL), 1, 4, True, replay=True), "preview takes no prefill"),
         (lambda: GdnState.empty(SMALL, 1, "bfloat16"), "cannot be bfloat16"),
         (lambda: GdnState.empty(SMALL, 0), "0 slots"),
         (lambda: GdnState.empty(SMALL, 1).seal(0), "did not come in a prefill span"),
