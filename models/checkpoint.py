@@ -1,6 +1,6 @@
-"""Fills a decoder from safetensors files, and accounts for every tensor."""
+"""Fills a decoder or a drafter from safetensors files, and accounts for every tensor."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +33,23 @@ _BLOCKS = {
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Where in a checkpoint the tensors of a decoder or a drafter are."""
+
+    names: Table
+    root: str
+    """How the names begin outside the layers."""
+    layer: str
+    """How they begin in a layer, with `{}` for its index."""
+    within: str = ""
+    skipped: tuple[str, ...] = ()
+
+    def covers(self, name: str) -> bool:
+        """Whether this tensor must be accounted for."""
+        return name.startswith(self.within) and not name.startswith(self.skipped)
+
+
+@dataclass(frozen=True)
 class _Target:
     parameter: nnx.Param
     source: Source
@@ -44,19 +61,30 @@ def load_decoder(files: Files, config: ModelConfig, dtype: DTypeLike) -> Decoder
     decoder, family = nnx.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0))), FAMILIES[config.model_type]
     skipped = family.skipped(files.json("config.json"))
     with ExitStack() as stack:
-        shards = {name: shard for name, shard in _open_shards(files, stack).items() if not name.startswith(skipped)}
+        shards = _open_shards(files, lambda name: not name.startswith(skipped), stack)
         root = _WRAPPED_ROOT if any(name.startswith(_WRAPPED_ROOT) for name in shards) else _ROOT
         if config.tied:
             _drop_copy_of_embedding(files.source, root, shards)
-        targets = list(_targets(decoder, family.names, root, shards))
-        _check(
-            files.source, {name: shape for target in targets for name, shape in target.source.shapes.items()}, shards
-        )
-        for target in targets:
-            joined = np.concatenate([shards[name].get_tensor(name) for name in target.source.shapes])
-            value = joined.astype(np.float32) + 1 if target.centered else target.source.rearrange(joined)
-            target.parameter.set_value(_convert(value, target.parameter.dtype))
+        layout = Layout(family.names, root, root + "layers.{}.")
+        _read(files.source, list(_targets(decoder, config, layout, shards)), shards)
     return decoder
+
+
+def fill[M: nnx.Module](module: M, config: ModelConfig, files: Files, layout: Layout, absent: str) -> M:
+    """`config` describes the module's `layers`. `absent` is the error if the layout covers no tensor at all."""
+    with ExitStack() as stack:
+        if not (shards := _open_shards(files, layout.covers, stack)):
+            raise InputError(absent)
+        _read(files.source, list(_targets(module, config, layout, shards)), shards)
+    return module
+
+
+def _read(source: str, targets: list[_Target], shards: dict[str, Any]) -> None:
+    _check(source, {name: shape for target in targets for name, shape in target.source.shapes.items()}, shards)
+    for target in targets:
+        joined = np.concatenate([shards[name].get_tensor(name) for name in target.source.shapes])
+        value = joined.astype(np.float32) + 1 if target.centered else target.source.rearrange(joined)
+        target.parameter.set_value(_convert(value, target.parameter.dtype))
 
 
 @jax.jit(static_argnums=1)
@@ -64,11 +92,11 @@ def _convert(tensor: np.ndarray, dtype: DTypeLike) -> jax.Array:
     return jnp.asarray(tensor, dtype)
 
 
-def _targets(decoder: Decoder, table: Table, root: str, stored: Container[str]) -> Iterator[_Target]:
-    for path, module in nnx.iter_modules(decoder):
-        prefix, block, path = root, None, [str(part) for part in path]
+def _targets(whole: nnx.Module, config: ModelConfig, layout: Layout, stored: Container[str]) -> Iterator[_Target]:
+    for path, module in nnx.iter_modules(whole):
+        prefix, block, path = layout.root, None, [str(part) for part in path]
         if len(path) > 2 and path[0] == "layers":
-            prefix, layer, path = f"{root}layers.{path[1]}.", decoder.config.layers[int(path[1])], path[2:]
+            prefix, layer, path = layout.layer.format(path[1]), config.layers[int(path[1])], path[2:]
             if block := getattr(layer, path[0], None):
                 path[0] = _BLOCKS[type(block)]
         for kind, parameter in vars(module).items():
@@ -76,11 +104,11 @@ def _targets(decoder: Decoder, table: Table, root: str, stored: Container[str]) 
                 key = ".".join(path if isinstance(module, Linear | Norm | nnx.Embed) else [*path, kind])
                 parts = module.parts if isinstance(module, Linear) else parameter.shape[:1]
                 slot = Slot(parameter.shape, parts, "bias" if kind == "bias" else "weight", block, prefix, stored)
-                yield _Target(parameter, table[key](slot), isinstance(module, Norm) and module.centered)
+                yield _Target(parameter, layout.names[key](slot), isinstance(module, Norm) and module.centered)
 
 
-def _open_shards(files: Files, stack: ExitStack) -> dict[str, Any]:
-    """The open file for each tensor. Where there is an index it decides, whatever else a shard holds."""
+def _open_shards(files: Files, wanted: Callable[[str], bool], stack: ExitStack) -> dict[str, Any]:
+    """The open file for each wanted tensor. Where there is an index it decides, whatever else a shard holds."""
 
     def opened(name: str) -> Any:
         try:
@@ -92,10 +120,11 @@ def _open_shards(files: Files, stack: ExitStack) -> dict[str, Any]:
         if files.find(_SINGLE) is None:
             raise InputError(f"{files.source} has neither {_SINGLE} nor {_INDEX}; only safetensors weights load")
         single = opened(_SINGLE)
-        return dict.fromkeys(single.keys(), single)
+        return dict.fromkeys(filter(wanted, single.keys()), single)
     places = files.json(_INDEX).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
         raise InputError(f"{_INDEX} of {files.source} has no weight_map from tensor names to file names")
+    places = {tensor: name for tensor, name in places.items() if wanted(tensor)}
     shards = {name: opened(name) for name in sorted(set(places.values()))}
     held = {name: set(shard.keys()) for name, shard in shards.items()}
     for tensor, name in places.items():

@@ -74,13 +74,17 @@ class Vocabulary(nnx.Module):
         self.head = None if config.tied else build.embedding(head=True)
         self.embedding_scale, self.logit_scale = config.embedding_scale, config.logit_scale
 
+    @property
+    def table(self) -> Float[Array, "vocab hidden"]:
+        """The head's matrix."""
+        return (self.embedding if self.head is None else self.head).embedding[...]
+
     def embed(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows hidden"]:
         return self.embedding(ids) * self.embedding_scale
 
     def logits(self, x: Float[Array, "*rows hidden"], matmul: Matmul = XLA) -> Float[Array, "*rows vocab"]:
         """From the last layer's output; always float32."""
-        table = (self.embedding if self.head is None else self.head).embedding[...]
-        return matmul(x, table, norm=self.norm.rows, dtype=jnp.float32) * self.logit_scale
+        return matmul(x, self.table, norm=self.norm.rows, dtype=jnp.float32) * self.logit_scale
 
 
 class Decoder(nnx.Module):

@@ -16,15 +16,17 @@ from pallas_kernels.errors import InputError
 class Files:
     """Hub files are downloaded when first asked for, all from the commit that config.json came from."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, drafter: bool = False) -> None:
         self.source = source
         self._folder = Path(source).expanduser()
         self._on_hub = False
         if source and self._folder.is_dir():
             return
-        choices = f"give a folder, a hub id (owner/name) or a preset: {', '.join(PRESETS)}"
+        what, choices = "model", f"give a folder, a hub id (owner/name) or a preset: {', '.join(PRESETS)}"
+        if drafter:
+            what, choices = "drafter", "give spec.source a folder or a hub id (owner/name)"
         if source.count("/") != 1 or source.startswith(("/", ".", "~")):
-            raise InputError(f"no model {source!r}; {choices}")
+            raise InputError(f"no {what} {source!r}; {choices}")
         try:
             self._folder = Path(huggingface_hub.hf_hub_download(source, "config.json")).parent
         except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:

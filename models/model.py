@@ -16,7 +16,7 @@ from models.files import Files
 from models.presets import PRESETS
 from models.stored_config import read_config
 from models.tokenizer import Tokenizer
-from models.trained import MANIFEST, load_trained, read_manifest
+from models.trained import MANIFEST, empty_decoder, load_trained, read_manifest
 from pallas_kernels.errors import InputError
 
 DTYPES = ("float32", "bfloat16")
@@ -49,8 +49,7 @@ def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: i
     name = _name(source)
     if dtype is None:
         dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
-    if dtype not in DTYPES:
-        raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+    require_dtype(dtype)
     location = PRESETS[name].source if name in PRESETS else name
     if location is None:
         rngs = nnx.Rngs(jax.random.key(seed, impl="rbg"))  # The device's own generator: far faster than the default.
@@ -62,9 +61,14 @@ def load_model(source: str | os.PathLike[str], dtype: str | None = None, seed: i
     tokenizer = Tokenizer.load(files) if files.find("tokenizer.json") else None
     end_tokens = _end_tokens(files, config.vocab)
     if manifest := read_manifest(files):
-        decoder = load_trained(files, manifest["step"], config, jnp.dtype(dtype))
+        decoder = load_trained(files, manifest["step"], empty_decoder(config, jnp.dtype(dtype)))
         return Model(name, "trained", dtype, decoder, tokenizer, end_tokens)
     return Model(name, "checkpoint", dtype, load_decoder(files, config, jnp.dtype(dtype)), tokenizer, end_tokens)
+
+
+def require_dtype(dtype: str) -> None:
+    if dtype not in DTYPES:
+        raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
 
 
 def weights_origin(name: str) -> str:
@@ -78,9 +82,10 @@ def weights_origin(name: str) -> str:
 
 
 def _config(files: Files) -> ModelConfig:
-    if manifest := read_manifest(files):
-        return read_config(manifest.get("model"), f"{MANIFEST} of {files.source}")
-    return parse_config(files.json("config.json"))
+    raw, manifest = files.json("config.json"), read_manifest(files)
+    if "dflash_config" in raw or "drafter" in (manifest or ()):
+        raise InputError(f"{files.source} holds a drafter, not a model; give it as spec.source, beside its target")
+    return read_config(raw.get("model"), f"{MANIFEST} of {files.source}") if manifest else parse_config(raw)
 
 
 def _name(source: object) -> str:

@@ -1,7 +1,7 @@
 """What each family's checkpoints call our parameters, and how they lay them out.
 
 A table's key is a block (`attention`, `gdn`, `mla`, `dense`, `moe`) and the path inside it, or else a path in a layer
-or the decoder. Stored names are relative to the layer or, outside the layers, to the text model.
+or outside them. Stored names are relative to the layer or, outside the layers, to the text model or the drafter.
 """
 
 from collections.abc import Callable, Container, Mapping
@@ -60,6 +60,10 @@ def _either(*rules: Rule) -> Rule:
         return next((source for source in sources if any(name in slot.stored for name in source.shapes)), sources[0])
 
     return rule
+
+
+def _codebook(name: str) -> Rule:
+    return _either(_tensor(name), _modules(name))
 
 
 def _rows(slot: Slot, modules: Mapping[str, int], order: np.ndarray) -> Source:
@@ -200,4 +204,37 @@ GLM: Table = {
     "mla.output": _modules("self_attn.o_proj"),
     "moe.selection_bias": _tensor("mlp.gate.e_score_correction_bias"),
     **_swiglu("moe.shared", "mlp.shared_experts"),
+}
+
+QWEN_MTP: Table = {
+    "token_norm": _modules("pre_fc_norm_embedding"),
+    "hidden_norm": _modules("pre_fc_norm_hidden"),
+    "combine": _modules("fc"),
+    "norm": _modules("norm"),
+}
+
+GLM_MTP: Table = {
+    "token_norm": _modules("enorm"),
+    "hidden_norm": _modules("hnorm"),
+    "combine": _modules("eh_proj"),
+    "norm": _modules("shared_head.norm"),
+}
+
+DFLASH: Table = {
+    **USUAL,
+    "combine": _modules("fc"),
+    "hidden_norm": _modules("hidden_norm"),
+    "norm": _modules("norm"),
+    "query": _modules("self_attn.q_proj"),
+    "key_value": _modules("self_attn.k_proj", "self_attn.v_proj"),
+    "query_norm": _modules("self_attn.q_norm"),
+    "key_norm": _modules("self_attn.k_norm"),
+    "output": _modules("self_attn.o_proj"),
+    "mixer_conv.base": _tensor("attention_conv.base_kernel"),
+    "mixer_conv.projection": _modules("attention_conv.kernel_projection"),
+    "feed_forward_conv.base": _tensor("mlp_conv.base_kernel"),
+    "feed_forward_conv.projection": _modules("mlp_conv.kernel_projection"),
+    "selector.projection": _modules("candidate_selector.hidden_projection"),
+    "selector.predecessors": _codebook("candidate_selector.predecessor_codebook"),
+    "selector.successors": _codebook("candidate_selector.successor_codebook"),
 }

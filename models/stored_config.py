@@ -1,16 +1,20 @@
-"""A `ModelConfig` as JSON, with every field written out, so that it depends on no preset and no default."""
+"""A model's or a drafter's shape as JSON. Every field is written out, so it depends on no preset and no default."""
 
 import dataclasses
 import math
 from typing import Any, Literal, get_args, get_origin
 
 from models.config import AttentionConfig, FeedForwardConfig, GdnConfig, LayerConfig, MlaConfig, ModelConfig, MoeConfig
+from models.drafters.config import DFlash2Config, DFlashConfig, DrafterConfig, MtpConfig
 from models.rope import Llama3Scaling, Rope, YarnScaling
 from pallas_kernels.errors import InputError
 
 # The kinds that each field may hold, by their stored names. Saved folders fix these names and those of the fields.
 _KINDS: dict[str, dict[str, Any]] = {
     "model": {"decoder": ModelConfig},
+    "drafter": {"mtp": MtpConfig, "dflash": DFlashConfig},
+    "stack": {"decoder": ModelConfig},
+    "second": {"dflash2": DFlash2Config},
     "layers": {"layer": LayerConfig},
     "mixer": {"attention": AttentionConfig, "gdn": GdnConfig, "mla": MlaConfig},
     "feed_forward": {"dense": FeedForwardConfig, "moe": MoeConfig},
@@ -20,13 +24,20 @@ _KINDS: dict[str, dict[str, Any]] = {
 _NAMES = {kind: name for kinds in _KINDS.values() for name, kind in kinds.items()}
 
 
-def write_config(config: ModelConfig) -> dict[str, Any]:
+def write_config(config: ModelConfig | DrafterConfig) -> dict[str, Any]:
     return _write(config)
 
 
 def read_config(stored: object, where: str) -> ModelConfig:
     """`where` is what an error calls the file."""
     return _read_block("model", stored, where)
+
+
+def read_drafter_config(stored: object, where: str) -> DrafterConfig:
+    config = _read_block("drafter", stored, where)
+    if fault := config.fault():
+        raise InputError(f"{where}: {fault}")
+    return config
 
 
 def _write(value: Any) -> Any:
@@ -59,6 +70,12 @@ def _read_field(field: dataclasses.Field, value: Any, where: str) -> Any:
             return tuple(_read_block("layers", layer, where) for layer in value)
     elif field.name in _KINDS:
         return _read_block(field.name, value, where)
+    elif get_origin(field.type) is tuple:
+        if isinstance(value, list) and value and all(type(item) is types[0] for item in value):
+            return tuple(value)
+    elif field.name == "mask_token":  # The one number that may be 0 and has no default.
+        if type(value) is int:
+            return value
     elif get_origin(field.type) is Literal:
         if value in types:
             return value

@@ -1,4 +1,4 @@
-"""The folder that training saves, as far as loading a model needs it. docs/training.md gives the format."""
+"""The folder that training saves, as far as loading weights needs it. docs/training.md gives the format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,14 +41,14 @@ def read_manifest(files: Files) -> dict[str, Any] | None:
     return manifest
 
 
-def weights_of(decoder: Decoder) -> Weights:
-    """The parameters by their stored names, which are their paths in the decoder."""
-    return {_name(path): value for path, value in jax.tree.leaves_with_path(decoder)}
+def weights_of(module: nnx.Module) -> Weights:
+    """The parameters of a decoder or a drafter by their stored names, which are their paths in it."""
+    return {_name(path): value for path, value in jax.tree.leaves_with_path(module)}
 
 
-def with_weights(decoder: Decoder, weights: Weights) -> Decoder:
-    """Another decoder of that shape."""
-    return jax.tree.map_with_path(lambda path, _: weights[_name(path)], decoder)
+def with_weights[M: nnx.Module](module: M, weights: Weights) -> M:
+    """Another module of that shape."""
+    return jax.tree.map_with_path(lambda path, _: weights[_name(path)], module)
 
 
 def empty_decoder(config: ModelConfig, dtype: DTypeLike) -> Decoder:
@@ -56,11 +56,14 @@ def empty_decoder(config: ModelConfig, dtype: DTypeLike) -> Decoder:
     return nnx.eval_shape(lambda: Decoder(config, dtype, nnx.Rngs(0)))
 
 
-def load_trained(files: Files, step: int, config: ModelConfig, dtype: DTypeLike) -> Decoder:
+def require_saved(files: Files, step: int) -> None:
     if not step:
         raise InputError(f"{files.source} has no weights yet: its training has not reached the first save")
-    decoder = empty_decoder(config, dtype)
-    return with_weights(decoder, read_weights(files, step, weights_of(decoder)))
+
+
+def load_trained[M: nnx.Module](files: Files, step: int, empty: M) -> M:
+    require_saved(files, step)
+    return with_weights(empty, read_weights(files, step, weights_of(empty)))
 
 
 def read_weights(files: Files, step: int, shapes: Mapping[str, Any]) -> Weights:
