@@ -20,6 +20,10 @@ class NGram(Drafter):
     def name(self) -> str:
         return "ngram"
 
+    @property
+    def draft_len(self) -> int:
+        return 7
+
     def draft(self, round: Round, pages: Pages) -> tuple[Drafts, Pages]:
         def copy(tokens: Int[Array, " capacity"], anchor: Int[Array, ""]) -> Drafts:
             padded, ends = jnp.pad(tokens, (self.longest, 0), constant_values=-1), jnp.arange(len(tokens))

@@ -34,6 +34,10 @@ class Span(NamedTuple):
     """The slot of the sequence's GDN states. A hybrid model needs one for every span."""
     prefill: bool = False
     """Whether GDN takes the rows in chunks, or else token by token. The two round differently."""
+    following: int = LATEST
+    """For a drafter, the token after the span."""
+    stop: int = 0
+    """In a round, the position before which its rows must end."""
 
 
 class StateRows(NamedTuple):

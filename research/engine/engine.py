@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self, TypeGuard
 
 from models import Model, Tokenizer, load_config, load_model
+from models.drafters import Drafter
 from pallas_kernels.attention import Attention, PageLayout, Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
@@ -15,12 +16,13 @@ from pallas_kernels.matmul import Matmul
 from research.engine.checkpoints import copies_per_step
 from research.engine.device import claim_device, parse_size, use_compilation_cache
 from research.engine.loop import Loop
-from research.engine.memory import plan_pool
+from research.engine.memory import plan_pool, resolve_dtype
 from research.engine.pages import pages_for
 from research.engine.request import Answer, Prompt, Request, checked_ids, require_room
 from research.engine.sampling import Sampling, request_key, require_count, require_flag
 from research.engine.scheduler import Hybrid, Scheduler
 from research.engine.settings import Settings
+from research.engine.speculation.setup import Speculation, loaded_drafter, planned_drafter
 from research.engine.states import reserve_host_memory
 from research.engine.step import State, Weights, make_step
 
@@ -28,9 +30,11 @@ from research.engine.step import State, Weights, make_step
 class Engine:
     """Use from one thread at a time. The pool is allocated by the first step."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, drafter: Drafter | None = None) -> None:
+        """`drafter` is the one that `settings` names, if it is loaded already."""
         self.model, self.settings = model, settings
-        self.memory, self.pages = plan_pool(model.config, model.dtype, settings)
+        planned = drafter or planned_drafter(settings, model.name, model.config, model.dtype)
+        self.memory, self.pages = plan_pool(model.config, model.dtype, settings, planned)
         self.table_pages = min(self.pages, pages_for(model.config.max_positions, settings.page_size))
         self.layouts, self.mixers = settings.layouts(model.config, model.dtype), settings.mixers(model.config)
         self._attention = next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
@@ -47,13 +51,15 @@ class Engine:
             hybrid = Hybrid(settings.checkpoints(size), copies_per_step(size), exact=self.route == "reference")
             if gpu and hybrid.checkpoints:
                 reserve_host_memory(parse_size("checkpoint_memory", settings.checkpoint_memory))
+        self.drafter = drafter or loaded_drafter(settings, model)
+        self.speculation = self.drafter and Speculation(self.drafter, model, settings, self.mixers, self.matmul)
         scheduler = partial(
-            Scheduler,
+            self.speculation.scheduler if self.speculation else Scheduler,
             *(self.pages, settings.page_size, self.chunk, settings.prompt_cache, self.prefill_width),
             *(self.max_requests, settings.closing_call, hybrid),
         )
-        state = partial(State.empty, self.layouts, self.pages, self.max_requests)
-        self._loop = Loop(scheduler, state, self.table_pages)
+        empty = self.speculation.empty_state if self.speculation else State.empty
+        self._loop = Loop(scheduler, partial(empty, self.layouts, self.pages, self.max_requests), self.table_pages)
 
     @classmethod
     def load(
@@ -74,6 +80,9 @@ class Engine:
         max_requests: int | None = None,
         checkpoint_memory: str | int = Settings.checkpoint_memory,
         closing_call: bool = Settings.closing_call,
+        spec: str | Drafter | None = None,
+        draft_len: int | str | None = None,
+        spec_source: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Loads a preset, a hub id or a folder.
 
@@ -94,13 +103,18 @@ class Engine:
                 allocated with the pool, 16 or as many as fit.
             checkpoint_memory: The host memory in which the prompt cache keeps a hybrid model's states.
             closing_call: Whether a prompt's last token rides in its last prefill step. If not, it is decoded.
+            spec: The drafter for speculative decoding: `none`, `ngram`, `mtp`, `dflash`, `dflash2` or a `Drafter`.
+            draft_len: The tokens that a round drafts: 1 to 15, or `auto`. By default the drafter's own choice.
+            spec_source: The drafter's checkpoint, as a hub id or a folder.
         """
         settings = Settings(
             *(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed, memory, prompt_cache),
-            *(state_dtype, max_requests, checkpoint_memory, closing_call),
+            *(state_dtype, max_requests, checkpoint_memory, closing_call, spec, draft_len, spec_source),
         )
         config = load_config(source)
-        plan_pool(config, dtype, settings)  # Refuse before gigabytes are read, and claim the card before JAX starts.
+        # Refuse before gigabytes are read, and claim the card before JAX starts.
+        drafter = planned_drafter(settings, os.fspath(source), config, resolve_dtype(dtype, claim_device()))
+        plan_pool(config, dtype, settings, drafter)
         settings.mixers(config)
         return cls(load_model(source, dtype, seed), settings)
 
@@ -109,7 +123,12 @@ class Engine:
         names = [field.name for field in fields(Settings)]
         if unknown := [name for name in settings if name not in names]:
             raise InputError(f"replace cannot change {unknown[0]!r}; choose from {', '.join(names)}")
-        return type(self)(self.model, replace(self.settings, **settings))
+        old = self.settings
+        if settings.get("spec", old.spec) != old.spec:
+            settings = {"spec_source": None} | settings
+        new = replace(old, **settings)
+        same_drafter = (new.spec, new.spec_source) == (old.spec, old.spec_source)
+        return type(self)(self.model, new, self.drafter if same_drafter else None)
 
     @property
     def model_name(self) -> str:
@@ -140,6 +159,11 @@ class Engine:
         return self.memory.slots
 
     @property
+    def draft_len(self) -> int | str | None:
+        """None without a drafter."""
+        return self.drafter and self.settings.draft_len_for(self.drafter)
+
+    @property
     def route(self) -> str:
         """The route that runs: never `auto`."""
         return self._attention.route
@@ -159,7 +183,7 @@ class Engine:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Over all layers and KV heads."""
+        """Over all layers and KV heads. A drafter adds its own, and 4 for the token."""
         return self.memory.page_bytes // self.page_size
 
     @property
@@ -245,7 +269,8 @@ class Engine:
 
     def advance(self) -> list[Request]:
         """Dispatches a step and reads the one before it. Returns the requests whose `ids` grew."""
-        return self._loop.advance(self.step, self.weights)
+        runner = self.speculation or self
+        return self._loop.advance(runner.step, runner.weights)
 
     def cancel(self, request: Request) -> None:
         """Frees its pages at once. It keeps the tokens that it has; a finished request is left as it is."""
@@ -255,7 +280,8 @@ class Engine:
         """What a request has said so far."""
         ids, finish = list(request.ids), request.finish
         text = self.model.tokenizer.decode(ids[:-1] if finish == "end" else ids) if self.model.tokenizer else ""
-        return Answer(text, ids, list(request.prompt_ids), finish, request.cached_tokens, request.preemptions)
+        counts = request.cached_tokens, request.preemptions, list(request.rounds)
+        return Answer(text, ids, list(request.prompt_ids), finish, *counts)
 
     def free_pool(self) -> None:
         """Gives back the pool's memory, and so empties the prompt cache. Unfinished requests will be recomputed."""

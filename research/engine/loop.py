@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from jaxtyping import Array, Int
 
@@ -9,6 +10,7 @@ from research.engine import states
 from research.engine.batch import pack
 from research.engine.request import Request
 from research.engine.scheduler import Plan, Scheduler
+from research.engine.speculation.batch import pack_drafting
 from research.engine.step import State, Step, Weights
 
 
@@ -59,7 +61,9 @@ class Loop:
         state = self._state or self._new_state()
         for checkpoint, slot, page in plan.restores:
             state = state._replace(pools=self._copy(states.restore, state.pools, slot, page, checkpoint.arrays))
-        batch, start = pack(plan.spans, plan.width, self._table_pages), time.perf_counter()
+        pages = self._table_pages
+        batch: Any = pack(plan.spans, plan.width, pages) if state.progress is None else pack_drafting(plan, pages)
+        start = time.perf_counter()
         outputs, self._state = step(weights, state, batch)
         self.compile_s.setdefault(batch.shape, time.perf_counter() - start)
         outputs.tokens.copy_to_host_async()

@@ -12,6 +12,7 @@ from flax import nnx
 
 from models import Decoder, ModelConfig, load_config
 from models.config import FeedForwardConfig, GdnConfig, LayerConfig, MoeConfig
+from models.drafters import Drafter
 from models.model import DTYPES
 from pallas_kernels.attention import PageLayout
 from pallas_kernels.errors import InputError
@@ -22,6 +23,7 @@ from research.engine.device import GIB, MIB, Budget, card_budget, claim_device
 from research.engine.pages import pages_for
 from research.engine.sampling import require_count
 from research.engine.settings import Settings
+from research.engine.speculation.setup import planned_drafter
 from research.engine.states import StateLayout
 
 _LOGIT_COPIES = 6  # The logits and the temporaries of sorting them, for top-k and top-p.
@@ -43,7 +45,7 @@ class MemoryPlan:
     scratch: int
     page_size: int
     page_bytes: int
-    """Over all layers."""
+    """Over all layers, a drafter's too."""
     sequence_bytes: int
     """One sequence's GDN states, over all layers."""
     slots: int
@@ -106,15 +108,23 @@ def plan_memory(
     chunk: int | None = None,
     state_dtype: str = Settings.state_dtype,
     max_requests: int | None = None,
+    spec: str | Drafter | None = None,
+    draft_len: int | str | None = None,
+    spec_source: str | os.PathLike[str] | None = None,
 ) -> MemoryPlan:
     """For this device, or for a card of size `memory`. It reads no weights, and JAX's backend need not start."""
     settings = Settings(cache, page_size, chunk=chunk, state_dtype=state_dtype, max_requests=max_requests)
-    return plan_for(load_config(source), dtype, settings, claim_device() if memory is None else card_budget(memory))
+    settings = replace(settings, spec=spec, draft_len=draft_len, spec_source=spec_source)
+    config, budget = load_config(source), claim_device() if memory is None else card_budget(memory)
+    drafter = planned_drafter(settings, os.fspath(source), config, resolve_dtype(dtype, budget))
+    return plan_for(config, dtype, settings, budget, drafter)
 
 
-def plan_pool(config: ModelConfig, dtype: str | None, settings: Settings) -> tuple[MemoryPlan, int]:
+def plan_pool(
+    config: ModelConfig, dtype: str | None, settings: Settings, drafter: Drafter | None = None
+) -> tuple[MemoryPlan, int]:
     """The plan of an engine on this device, and the pages of its pool. They must fit `memory` and the device."""
-    device = plan_for(config, dtype, settings, claim_device())
+    device = plan_for(config, dtype, settings, claim_device(), drafter)
     plan = device if settings.memory is None else replace(device, budget=card_budget(settings.memory))
     tokens = settings.max_tokens or Settings.DEFAULT_TOKENS
     fill = settings.memory is not None and settings.max_tokens is None
@@ -132,11 +142,18 @@ def plan_pool(config: ModelConfig, dtype: str | None, settings: Settings) -> tup
     return min(plan, device, key=lambda plan: plan.pages), device.require([tokens])
 
 
-def plan_for(config: ModelConfig, dtype: str | None, settings: Settings, budget: Budget) -> MemoryPlan:
+def resolve_dtype(dtype: str | None, budget: Budget) -> str:
     dtype = ("bfloat16" if budget.gpu else "float32") if dtype is None else dtype
     if dtype not in DTYPES:
         raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
-    weights, layouts = _weight_shapes(config, dtype), settings.layouts(config, dtype)
+    return dtype
+
+
+def plan_for(
+    config: ModelConfig, dtype: str | None, settings: Settings, budget: Budget, drafter: Drafter | None = None
+) -> MemoryPlan:
+    dtype = resolve_dtype(dtype, budget)
+    weights, layouts = _weight_shapes(config, dtype) + jax.tree.leaves(drafter), settings.layouts(config, dtype)
     sizes = [weight.size * weight.dtype.itemsize for weight in weights]
     # XLA tunes a matrix product on operands of its own, and a weight is drawn or read in 32 bits, then converted.
     step = step_scratch(config, settings.chunk_for(budget.gpu), settings.page_size)
@@ -144,6 +161,13 @@ def plan_for(config: ModelConfig, dtype: str | None, settings: Settings, budget:
     page_bytes = sum(layout.page_bytes for layout in layouts if isinstance(layout, PageLayout))
     sequence_bytes = sum(layout.slot_bytes for layout in layouts if isinstance(layout, StateLayout))
     slots = int(settings.max_requests or (1 if sequence_bytes else SLOTS))
+    if drafter is not None:
+        width, layout = settings.round_width(drafter), settings.draft_layout(drafter, config, dtype)
+        if not (settings.max_requests or sequence_bytes):  # A round then has no more rows than a decode step.
+            slots = SLOTS // padded_spans(width, 1)
+        spans = padded_spans(int(settings.max_requests or max(slots, Settings.DEFAULT_STATES)), 1)
+        scratch += _drafting_scratch(config, drafter, settings.chunk_for(budget.gpu), settings.page_size, spans, width)
+        scratch, page_bytes = scratch + spans * layout.slot_bytes, page_bytes + layout.page_bytes
     plan = MemoryPlan(budget, dtype, sum(sizes), scratch, settings.page_size, page_bytes, sequence_bytes, slots)
     if not settings.checkpoints(size := plan.checkpoint_bytes):
         return plan
@@ -163,6 +187,17 @@ def step_scratch(config: ModelConfig, chunk: int, page_size: int) -> int:
     sampling = spans * config.vocab * _LOGIT_COPIES
     tables = spans * pages_for(config.max_positions, page_size)
     return 4 * (max(layer, sampling) + 4 * (rows * config.hidden + tables))
+
+
+def _drafting_scratch(config: ModelConfig, drafter: Drafter, chunk: int, page_size: int, spans: int, width: int) -> int:
+    """What a drafter adds to `step_scratch`, if its layers are no wider than the target's."""
+    rows, most = spans * width, max(chunk, PREFILL_ROWS, spans * width)
+    wider = step_scratch(config, most, page_size) - step_scratch(config, chunk, page_size)
+    tapped = 2 * most * (len(drafter.taps) + 1) * config.hidden
+    logs = rows * sum(_heads_width(layer) for layer in config.layers if isinstance(layer.mixer, GdnConfig))
+    logits = max(rows - SLOTS, 0) * config.vocab * _LOGIT_COPIES
+    history = 4 * spans * config.max_positions
+    return wider + 4 * (tapped + logs + logits + history)
 
 
 def _heads_width(layer: LayerConfig) -> int:

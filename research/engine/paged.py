@@ -8,6 +8,7 @@ second tile.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,7 @@ class Paged:
     width: int
     mixer: Mixer
     matmul: Matmul
+    causal: bool = True
 
     @property
     def positions(self) -> Int[Array, "spans width"]:
@@ -49,11 +51,18 @@ class Paged:
     ) -> tuple[Queries, PagedCache]:
         assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
         q, cache = self.mixer.ingest(heads, norm, state, self.batch)
-        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window), cache
+        whole = {} if self.causal else {"causal": False}
+        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window, **whole), cache
+
+    def append(
+        self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
+    ) -> PagedCache:
+        assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
+        return self.mixer.ingest(heads, norm, state, self.batch)[1]
 
     def recur(
         self, config: GdnConfig, params: GdnParams, inputs: GdnInputs, state: GdnState
-    ) -> tuple[Float[Array, "spans width outputs"], GdnState]:
+    ) -> tuple[Float[Array, "spans width outputs"], Any]:
         assert isinstance(self.mixer, Gdn) and isinstance(self.batch, GdnBatch)
         return self.mixer(params, inputs, state, self.batch)
 
@@ -79,12 +88,22 @@ class Invariant(Paged):
         def one_span(i: Int[Array, ""], carry: _Carry) -> _Carry:
             out, cache, heads = carry
             span, heads = _slice(spans, i, 1), heads or _slice(rows, i, 1)
-            part, cache = Paged(span, SPAN_ROWS, self.mixer, self.matmul).attend(config, heads, norm, cache)
+            context = Paged(span, SPAN_ROWS, self.mixer, self.matmul, self.causal)
+            part, cache = context.attend(config, heads, norm, cache)
             return _update(out, part, i), cache, ahead(i + 1)
 
         empty = jnp.zeros_like(rows.vectors[:, :, : config.heads, : state.layout.value_dim])
         out, cache, _ = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state, ahead(0)))
         return out[:count, : self.width], cache
+
+    def append(
+        self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
+    ) -> PagedCache:
+        return self.attend(config, heads, norm, state)[1]  # XLA drops the attention, whose result is unused.
+
+
+def context_for(batch: Batch | GdnBatch, width: int, mixer: Mixer, matmul: Matmul, causal: bool = True) -> Paged:
+    return (Invariant if mixer.route == "reference" else Paged)(batch, width, mixer, matmul, causal)
 
 
 def in_tiles[T](function: Callable[..., T], live: Bool[Array, "*rows"], arguments: tuple, tile: int = SPAN_ROWS) -> T:

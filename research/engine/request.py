@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,16 @@ from research.engine.sampling import Sampling
 
 type Prompt = str | Sequence[int] | np.ndarray | jax.Array
 type Finish = Literal["end", "length", "cancelled"]
+
+
+class RoundCount(NamedTuple):
+    """One round of speculation, which gave `accepted + 1` tokens."""
+
+    length: int
+    """The drafts that were asked for."""
+    drafted: int
+    """Those that were verified: fewer if the drafter had fewer, or the answer had less room."""
+    accepted: int
 
 
 @dataclass(eq=False)
@@ -28,6 +38,7 @@ class Request:
     cached_tokens: int = 0
     preemptions: int = 0
     cancelled: bool = False
+    rounds: list[RoundCount] = field(default_factory=list, repr=False)
 
     @property
     def finish(self) -> Finish | None:
@@ -67,6 +78,8 @@ class Answer:
     """Prompt tokens that came from the prompt cache."""
     preemptions: int = field(default=0, compare=False)
     """How often it gave up its pages to an older request, and was recomputed."""
+    rounds: list[RoundCount] = field(default_factory=list, compare=False, repr=False)
+    """With a drafter, the rounds that gave all tokens but the first."""
 
 
 def checked_ids(label: str, prompt: object, model: Model) -> list[int]:

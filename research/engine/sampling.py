@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Float, Int, Key, UInt32
 
 from pallas_kernels.errors import InputError
 
@@ -85,14 +85,20 @@ def sample(
     greedy = jnp.argmax(logits, axis=-1)
     if rows is None:
         return greedy
-    warm = rows.temperature > 0
-    logits = (logits - logits.max(axis=-1, keepdims=True)) / jnp.where(warm, rows.temperature, 1)[:, None]
-    if rows.cuts is not None:
-        logits = jax.vmap(_cut)(logits, *map(jnp.asarray, rows.cuts))
-    keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(jnp.asarray(rows.keys), impl="threefry2x32"), positions
-    )
-    return jnp.where(warm, jax.vmap(jax.random.categorical)(keys, logits), greedy)
+    drawn = jax.vmap(jax.random.categorical)(position_keys(rows, positions), shaped(logits, rows))
+    return jnp.where(rows.temperature > 0, drawn, greedy)
+
+
+def shaped(logits: Float[Array, "spans vocab"], rows: SamplingRows) -> Float[Array, "spans vocab"]:
+    """The logits that a span with a temperature draws from."""
+    temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)
+    logits = (logits - logits.max(axis=-1, keepdims=True)) / temperature[:, None]
+    return logits if rows.cuts is None else jax.vmap(_cut)(logits, *map(jnp.asarray, rows.cuts))
+
+
+def position_keys(rows: SamplingRows, positions: Int[Array, " spans"]) -> Key[Array, " spans"]:
+    keys = jax.random.wrap_key_data(jnp.asarray(rows.keys), impl="threefry2x32")
+    return jax.vmap(jax.random.fold_in)(keys, positions)
 
 
 def _cut(logits: Float[Array, " vocab"], top_k: Int[Array, ""], top_p: Float[Array, ""]) -> Float[Array, " vocab"]:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -38,6 +38,8 @@ class Seat:
     """Tokens that are in the pages, or will be once the planned steps have run."""
     published: int
     """Pages that came from the prompt cache or have been offered to it."""
+    unsure: int = 0
+    """Drafts of unread rounds. Those that are accepted come on top of `fed`."""
 
 
 class Share(NamedTuple):
@@ -57,6 +59,8 @@ class Plan(NamedTuple):
     """Before the step."""
     saves: Sequence[Copy] = ()
     """After the step."""
+    drafts: int | None = None
+    """How many a round of speculation asks for."""
 
 
 class Hybrid(NamedTuple):
@@ -82,8 +86,13 @@ class Scheduler:
         slots: int = SLOTS,
         closing_call: bool = True,
         hybrid: Hybrid | None = None,
+        lookahead: int = 0,
     ) -> None:
-        """A prefill step has at most `chunk` tokens, in spans of `width`."""
+        """A prefill step has at most `chunk` tokens, in spans of `width`.
+
+        What a page holds for a token may depend on the next `lookahead` tokens, 0 or 1, which then join its name.
+        """
+        self._lookahead = lookahead
         self.allocator = PageAllocator(pages)
         self.waiting: deque[Request] = deque()
         self.seats: dict[Request, Seat] = {}  # The oldest first.
@@ -114,34 +123,42 @@ class Scheduler:
         self._decode_next = plan is not None
         return plan or self._decode(answering)
 
-    def record(self, plan: Plan, tokens: list[int]) -> list[Request]:
+    def record(self, plan: Plan, tokens: list[Any]) -> list[Request]:
         """Takes in what a step sampled, and returns the requests that got a token. Steps are read in order."""
         advanced = []
         for seat, fed, sample in plan.shares:
             request = seat.request
             if self.seats.get(request) is not seat:  # It ended, or was cancelled or preempted, since the plan.
                 continue
+            if sample is not None:
+                self._take(plan, seat, tokens[sample])
+                advanced.append(request)
+                fed = request.length - 1
             if fed // self._page_size > seat.published:
                 self._publish(seat, (min(fed, seat.prompt) if self._hybrid else fed) // self._page_size)
-            if sample is not None:
-                request.ids.append(tokens[sample])
-                advanced.append(request)
-                if request.finish:
-                    self.remove(request)
+            if request.finish:
+                self.remove(request)
         return advanced
 
+    def _take(self, plan: Plan, seat: Seat, output: Any) -> None:
+        seat.request.ids.append(output)
+
+    def _reach(self, seat: Seat) -> int:
+        """The tokens that the seat's pages must hold for its next decode step."""
+        return seat.fed + 1
+
     def _grow(self) -> list[Seat]:
-        """The seats that can decode, each with a page for its next token. In a dry pool the youngest gives way."""
+        """The seats that can decode, each with the pages for that. In a dry pool the youngest gives way."""
         ready = []
         for request, seat in list(self.seats.items()):
             if request not in self.seats or not seat.prefill <= seat.fed < request.tokens_needed:
                 continue
-            if seat.fed == len(seat.pages) * self._page_size:
-                while (page := self.allocator.take(1)) is None and self._preempt_for(request):
+            if (missing := pages_for(self._reach(seat), self._page_size) - len(seat.pages)) > 0:
+                while (pages := self.allocator.take(missing)) is None and self._preempt_for(request):
                     pass
-                if page is None:
+                if pages is None:
                     continue
-                seat.pages = np.append(seat.pages, np.array(page, np.int32))
+                seat.pages = np.append(seat.pages, np.array(pages, np.int32))
             ready.append(seat)
         return ready
 
@@ -199,14 +216,15 @@ class Scheduler:
         """Extends the request's digests to this many pages. Without a prompt cache there are none."""
         digests, size = self._digests[request], self._page_size
         for page in range(len(digests), pages if self._prompt_cache else 0):
-            digests.append(page_digest(digests[-1] if page else b"", request.tokens(page * size, (page + 1) * size)))
+            tokens = request.tokens(page * size, (page + 1) * size + self._lookahead)
+            digests.append(page_digest(digests[-1] if page else b"", tokens))
         return digests
 
     def _digest_at(self, request: Request, position: int) -> bytes:
         """Names all the request's tokens before this position."""
         full = position // self._page_size
         previous = self._digest(request, full)[full - 1] if full else b""
-        return page_digest(previous, request.tokens(full * self._page_size, position))
+        return page_digest(previous, request.tokens(full * self._page_size, position + self._lookahead))
 
     def _publish(self, seat: Seat, pages: int) -> None:
         for index, digest in enumerate(self._digest(seat.request, pages)[seat.published : pages], seat.published):
@@ -237,9 +255,8 @@ class Scheduler:
         for start in range(seat.fed, stop, self._width):
             seat.fed = min(start + self._width, stop)
             slot = seat.slot if seat.fed == request.length else NO_SLOT
-            spans.append(
-                Span(request.tokens(start, seat.fed), start, seat.pages, slot, request.sampling, state, prefill)
-            )
+            tokens, [following] = request.tokens(start, seat.fed), request.tokens(seat.fed, seat.fed + 1) or [LATEST]
+            spans.append(Span(tokens, start, seat.pages, slot, request.sampling, state, prefill, following))
         return spans
 
     def _save(self, seat: Seat, first: int) -> list[Copy]:

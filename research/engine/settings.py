@@ -1,10 +1,14 @@
 """All that can change without loading the weights again."""
 
+import os
 from dataclasses import dataclass
+from numbers import Integral
 from typing import ClassVar
 
 from models import ModelConfig
 from models.config import AttentionConfig, GdnConfig, MlaConfig
+from models.drafters.interface import MAX_DRAFTS, Drafter
+from models.drafters.load import KINDS
 from pallas_kernels.attention import PageLayout, Tiles, select_attention
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
@@ -14,7 +18,15 @@ from research.engine.batch import SLOTS
 from research.engine.device import parse_size
 from research.engine.paged import Mixer
 from research.engine.sampling import require_count, require_flag, require_seed
+from research.engine.speculation.store import DraftLayout
 from research.engine.states import Layout, StateLayout
+
+
+def require_draft_len(value: object) -> None:
+    if isinstance(value, str) and value == "auto":
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= MAX_DRAFTS:
+        raise InputError(f"draft_len cannot be {value!r}; give 1 to {MAX_DRAFTS}, or auto")
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,9 @@ class Settings:
     max_requests: int | None = None
     checkpoint_memory: str | int = "4GiB"
     closing_call: bool = True
+    spec: str | Drafter | None = None
+    draft_len: int | str | None = None
+    spec_source: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         require_count("page_size", self.page_size)
@@ -54,6 +69,31 @@ class Settings:
         if not isinstance(self.state_dtype, str) or self.state_dtype not in STATE_DTYPES:
             raise InputError(f"unknown state_dtype {self.state_dtype!r}; choose from {', '.join(STATE_DTYPES)}")
         parse_size("checkpoint_memory", self.checkpoint_memory)
+        self._check_spec()
+
+    def _check_spec(self) -> None:
+        if isinstance(self.spec, str) and self.spec == "none":
+            object.__setattr__(self, "spec", None)
+        named = isinstance(self.spec, str) and self.spec in KINDS
+        if not (named or isinstance(self.spec, Drafter | None)):
+            raise InputError(f"unknown spec {self.spec!r}; choose from none, {', '.join(KINDS)}, or give a Drafter")
+        if self.spec_source is not None and not named:
+            raise InputError(f"spec_source={self.spec_source!r} needs a spec that says what to load, such as mtp")
+        if self.draft_len is not None:
+            require_draft_len(self.draft_len)
+
+    def draft_len_for(self, drafter: Drafter) -> int | str:
+        asked = drafter.draft_len if self.draft_len is None else self.draft_len
+        require_draft_len(asked)
+        return asked if isinstance(asked, str) else int(asked)
+
+    def round_width(self, drafter: Drafter) -> int:
+        """The most rows that a sequence has in a round."""
+        length = self.draft_len_for(drafter)
+        return 1 + (MAX_DRAFTS if isinstance(length, str) else length)
+
+    def draft_layout(self, drafter: Drafter, config: ModelConfig, dtype: str) -> DraftLayout:
+        return DraftLayout(self.page_size, tuple(map(self._pages, drafter.attention)), config.hidden, dtype)
 
     def chunk_for(self, gpu: bool) -> int:
         return self.chunk or (2048 if gpu else 512)

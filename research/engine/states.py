@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.attention import PagedCache, PageLayout
 from pallas_kernels.gdn import GdnShape, GdnState
+from research.engine.speculation.store import DraftPool
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class StateLayout:
 
 
 type Layout = PageLayout | StateLayout
-type Pool = PagedCache | GdnState
-"""A layer's pages, or its state for each slot."""
+type Pool = PagedCache | GdnState | DraftPool
+"""A layer's pages, its state for each slot, or a drafter's pages."""
 type Saved = dict[str, Shaped[Array, " values"]]
 """One slot and one page of every layer, end to end. A transfer has a fixed cost, so there is one array per dtype."""
 
@@ -64,8 +65,12 @@ def _memory(kind: str) -> Sharding:
     return make_single_device_sharding(jax.devices()[0], memory_kind=kind)
 
 
-def _parts(pools: tuple[Pool, ...], slot: Int[Array, ""], page: Int[Array, ""]) -> list[Array | GdnState]:
-    return [pool.seal(slot) if isinstance(pool, GdnState) else pool.words[page] for pool in pools]
+def _parts(pools: tuple[Pool, ...], slot: Int[Array, ""], page: Int[Array, ""]) -> list[Pool]:
+    return [pool.seal(slot) if isinstance(pool, GdnState) else _page_of(pool, page) for pool in pools]
+
+
+def _page_of(pool: Pool, page: Int[Array, ""]) -> Pool:
+    return jax.tree.map(lambda x: x[page], pool)
 
 
 @jax.jit
@@ -88,6 +93,6 @@ def _scatter(pools: tuple[Pool, ...], slot: Int[Array, ""], page: Int[Array, ""]
     return tuple(
         pool.restore(slot, part)
         if isinstance(pool, GdnState)
-        else PagedCache(pool.words.at[page].set(part), pool.layout)
+        else jax.tree.map(lambda x, saved: x.at[page].set(saved), pool, part)
         for pool, part in zip(pools, parts, strict=True)
     )

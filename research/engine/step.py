@@ -16,9 +16,10 @@ from pallas_kernels.errors import InputError
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnState
 from pallas_kernels.matmul import XLA, Matmul
 from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
-from research.engine.paged import Invariant, Mixer, Paged, in_tiles
+from research.engine.paged import Mixer, context_for, in_tiles
 from research.engine.program import Program
 from research.engine.sampling import sample
+from research.engine.speculation.store import Progress
 from research.engine.states import Layout, Pool, empty_pool, pin
 
 
@@ -41,6 +42,8 @@ class Flat:
 class Weights(NamedTuple):
     vocabulary: Flat
     layers: tuple[Flat, ...]
+    drafter: Any = None
+    """A `Flat`, for a step that drafts."""
 
     @classmethod
     def of(cls, decoder: Decoder) -> Self:
@@ -53,10 +56,12 @@ class State(NamedTuple):
 
     pools: tuple[Pool, ...]
     latest: Int[Array, " slots"]
+    progress: Progress | None = None
+    """For a step that drafts."""
 
     @classmethod
-    def of(cls, pools: Iterable[Pool]) -> Self:
-        state = cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32))
+    def of(cls, pools: Iterable[Pool], progress: Progress | None = None) -> Self:
+        state = cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32), progress)
         return pin(state) if any(isinstance(pool, GdnState) for pool in state.pools) else state
 
     @classmethod
@@ -71,6 +76,8 @@ class Outputs(NamedTuple):
     """The last layer's output. A GPU's decode step has none: XLA would use each new buffer as scratch for its graph."""
     experts: tuple[Int[Array, ""], ...] = ()
     """From a step that counts them, the routed experts that each MoE layer touched."""
+    taps: tuple[Float[Array, "spans width hidden"], ...] = ()
+    """The outputs of the layers that a drafter reads."""
 
 
 type Step = Callable[[Weights, State, StepBatch], tuple[Outputs, State]]
@@ -85,11 +92,15 @@ def make_step(
     compiling thirty copies of a layer takes long, so there each part is a program that all like layers share. So
     it is for a step that counts experts, which is never timed.
     """
-    step = functools.partial(_step, tuple(mixers), matmul, tuple(sorted(end_tokens)), count_experts)
-    return step if count_experts or jax.default_backend() == "cpu" else Program(step)
+    step = functools.partial(plain_step, tuple(mixers), matmul, tuple(sorted(end_tokens)), count_experts)
+    return step if count_experts else for_device(step)
 
 
-def _step(
+def for_device[B](step: Callable[[Weights, State, B], tuple[Outputs, State]]) -> Callable[..., tuple[Outputs, State]]:
+    return step if jax.default_backend() == "cpu" else Program(step)
+
+
+def plain_step(
     mixers: tuple[Mixer, ...],
     matmul: Matmul,
     end_tokens: tuple[int, ...],
@@ -97,21 +108,26 @@ def _step(
     weights: Weights,
     state: State,
     batch: StepBatch,
+    taps: Sequence[int] = (),
 ) -> tuple[Outputs, State]:
     if batch.states is None and any(isinstance(mixer, Gdn) for mixer in mixers):
         raise InputError("a hybrid model needs the slot of each span's GDN states; give every Span a `state`")
     x, rows = _embed(end_tokens, weights.vocabulary, state.latest, batch.tokens, batch.slots, batch.spans.rows)
     states, batch = batch.states, batch._replace(spans=batch.spans._replace(rows=rows), states=None)
     recurrent = states and GdnBatch(states.slots, batch.spans.starts, rows, states.prefill)
-    pools, experts = [], []
-    for mixer, layer, pool in zip(mixers, weights.layers, state.pools, strict=True):
-        x, pool, touched = _layer(mixer, matmul, layer, pool, x, recurrent if isinstance(mixer, Gdn) else batch.spans)
+    pools, experts, tapped = [], [], {}
+    for i, (mixer, layer, pool) in enumerate(zip(mixers, weights.layers, state.pools, strict=True)):
+        spans = recurrent if isinstance(mixer, Gdn) else batch.spans
+        x, pool, touched = run_layer(mixer, matmul, layer, pool, x, spans)
         pools.append(pool)
+        if i in taps:
+            tapped[i] = x
         if count_experts and touched is not None:
             experts.append(touched)
     invariant = mixers[0].route == "reference"
     tokens, latest = _choose(invariant, matmul, weights.vocabulary, state.latest, x, batch)
-    return Outputs(tokens, x if invariant or x.shape[1] > 1 else None, tuple(experts)), State(tuple(pools), latest)
+    hidden = x if invariant or x.shape[1] > 1 else None
+    return Outputs(tokens, hidden, tuple(experts), tuple(tapped[i] for i in taps)), State(tuple(pools), latest)
 
 
 @jax.jit(static_argnums=0)
@@ -131,7 +147,7 @@ def _embed(
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnums=3)
-def _layer(
+def run_layer(
     mixer: Mixer,
     matmul: Matmul,
     layer: Flat,
@@ -140,8 +156,7 @@ def _layer(
     spans: Batch | GdnBatch,
 ) -> tuple[Float[Array, "spans width hidden"], Pool, Int[Array, ""] | None]:
     """Also the experts touched, if it has any. A compiled step that drops the count does not compute it."""
-    context = Invariant if mixer.route == "reference" else Paged
-    x, pool, touched = layer.module().run(x, pool, context(spans, x.shape[1], mixer, matmul))
+    x, pool, touched = layer.module().run(x, pool, context_for(spans, x.shape[1], mixer, matmul))
     return x, pool, None if isinstance(touched, int) else touched
 
 

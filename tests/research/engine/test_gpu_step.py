@@ -49,7 +49,7 @@ def test_llama31_8b_at_131072_lowers_one_layer_and_donates_every_pool(cache, wid
     step = gpu_step([Attention("hopper")] * layers, monkeypatch)
     text = step.trace(weights, state, pack([span], width, pages)).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert (text.count("func.func private @_layer"), text.count("call @_layer(")) == (1, layers)
+    assert (text.count("func.func private @run_layer"), text.count("call @run_layer(")) == (1, layers)
     assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
 
 
@@ -70,7 +70,7 @@ def test_hybrid_moe_and_mla_presets_lower_each_kind_of_layer_once_and_donate_all
     traced = gpu_step(mixers, monkeypatch).trace(shapes_of(preset), state, pack([span], width, pages))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert {mixer.route for mixer in mixers} == {"hopper"} and "mosaic_gpu" in text
-    assert (text.count("func.func private @_layer"), text.count("call @_layer")) == (2, len(config.layers))
+    assert (text.count("func.func private @run_layer"), text.count("call @run_layer")) == (2, len(config.layers))
     assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
 
 

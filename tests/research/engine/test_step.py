@@ -6,7 +6,7 @@ import pytest
 from pallas_kernels.matmul import XLA
 from research import Engine
 from research.engine.batch import Span, pack
-from research.engine.step import _layer
+from research.engine.step import run_layer
 
 POOL_TOKENS = 512
 
@@ -55,6 +55,6 @@ def test_bits_do_not_depend_on_batch_page_size_or_chunking(tiny_checkpoint, cach
 def test_a_layer_updates_its_pool_in_place_and_makes_no_copy(tiny_engine):
     [pool, _], batch = tiny_engine.empty_state(1024).pools, pack([Span([1], 0, np.arange(1))], 1, 32)
     arguments = tiny_engine.mixers[0], XLA, tiny_engine.weights.layers[0], pool, np.zeros((1, 1, 128), np.float32)
-    memory = _layer.lower(*arguments, batch.spans).compile().memory_analysis()
+    memory = run_layer.lower(*arguments, batch.spans).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.words.nbytes
     assert memory.temp_size_in_bytes < pool.words.nbytes / 4

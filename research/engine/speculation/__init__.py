@@ -1,0 +1,1 @@
+"""Speculative decoding: rounds that draft, verify, accept and roll back on the device."""

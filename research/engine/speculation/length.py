@@ -1,0 +1,116 @@
+"""How many tokens a round drafts: a fixed number, or the one that promises the most tokens per second."""
+
+import statistics
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from models.drafters.interface import MAX_DRAFTS
+from research.engine.request import RoundCount
+
+LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15)
+"""What `auto` chooses from. Each compiles when it is first tried, so they are few."""
+_FIRST = 3
+_HOLD = 6  # Rounds between choices. The first and last of a run cannot be timed.
+_SAMPLES = 9
+_MEMORY = 200  # The rounds over which acceptance is averaged.
+_PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
+_MARGIN = 1.02  # What another length must promise, so that noise does not switch it.
+_PROBE = 100  # After so many rounds, a longer length gets a turn: acceptance beyond the current one goes unseen.
+
+
+class Load(NamedTuple):
+    """What a round's cost depends on, in steps of a factor of 2 and of 4."""
+
+    sequences: int
+    tokens: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Self:
+        return cls((len(lengths) - 1).bit_length(), (sum(lengths) // 4096).bit_length() // 2)
+
+
+class DraftLength:
+    """Always the same. The scheduler reports each round as it dispatches it, and again as it reads it."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def choose(self, load: Load) -> int:
+        return self.length
+
+    def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
+        """Rounds that agree in all three take the same time."""
+
+    def pause(self) -> None:
+        """Something other than a round was dispatched, or nothing."""
+
+    def read(self, counts: Sequence[RoundCount]) -> None:
+        """One count for each sequence."""
+
+
+class AutoLength(DraftLength):
+    """Times rounds from one read to the next, and follows how often each position is accepted."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        super().__init__(_FIRST)
+        self._clock, self._last_read = clock, 0.0
+        self._seconds: dict[tuple[Load, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._run: deque[tuple[Load, int, Hashable]] = deque(maxlen=3)
+        self._tried, self._accepted = np.zeros(MAX_DRAFTS), np.zeros(MAX_DRAFTS)
+        self._held = self._since_probe = 0
+
+    def choose(self, load: Load) -> int:
+        if self._held >= _HOLD and (load, self.length) in self._seconds:
+            self.length, self._held = self._best(load), 0
+        return self.length
+
+    def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
+        self._run.append((load, length, shape))
+        self._held += 1
+        self._since_probe += 1
+
+    def pause(self) -> None:
+        self._run.clear()
+
+    def read(self, counts: Sequence[RoundCount]) -> None:
+        now = self._clock()
+        # Between like rounds nothing compiles, and the interval is one round whether the host or the device is slower.
+        if len(self._run) == 3 and len(set(self._run)) == 1:
+            self._seconds[self._run[0][:2]].append(now - self._last_read)
+        self._last_read = now
+        self._tried *= 1 - 1 / _MEMORY
+        self._accepted *= 1 - 1 / _MEMORY
+        for length, _, accepted in counts:  # A draft that was asked for and not given counts as rejected.
+            self._tried[: min(accepted + 1, length)] += 1
+            self._accepted[:accepted] += 1
+
+    def tokens_per_round(self) -> list[float]:
+        """Expected, at each length from 0."""
+        tokens, rate, standing = [1.0], 0.5, 1.0
+        for tried, accepted in zip(self._tried.tolist(), self._accepted.tolist(), strict=True):
+            rate = (accepted + _PRIOR * rate) / (tried + _PRIOR)
+            standing *= rate
+            tokens.append(tokens[-1] + standing)
+        return tokens
+
+    def _best(self, load: Load) -> int:
+        timed = {k: statistics.median(self._seconds[load, k]) for k in LENGTHS if (load, k) in self._seconds}
+        tokens = self.tokens_per_round()
+
+        def rate(length: int) -> float:
+            """An untimed length is given the benefit of the doubt: the cost of the next shorter one that is timed."""
+            return tokens[length] / timed[max(k for k in timed if k <= length)]
+
+        if 0 not in timed:
+            return 0
+        best = max(timed, key=lambda k: rate(k) * (_MARGIN if k == self.length else 1))
+        if hopeful := [k for k in LENGTHS if k not in timed and rate(k) > _MARGIN * rate(best)]:
+            return min(hopeful, key=lambda k: abs(LENGTHS.index(k) - LENGTHS.index(best)))
+        if self._since_probe >= _PROBE:
+            self._since_probe = 0
+            return LENGTHS[LENGTHS.index(best) + (1 if best < MAX_DRAFTS else -1)]
+        return best
