@@ -96,6 +96,11 @@ class Drafter(nnx.Module):
         return None
 
     @property
+    def draft_len(self) -> int:
+        """The tokens that a round drafts, unless the user says otherwise."""
+        return 3
+
+    @property
     def taps(self) -> tuple[int, ...]:
         """The target layers, counted from 0, whose outputs `observe` reads."""
         return ()
