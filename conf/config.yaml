@@ -5,6 +5,7 @@ defaults:
   - model: smollm2_135m
   - cache: bf16
   - kernel: tuned
+  - spec: none
   - data: pydoc
   - experiment: compare # last, so that an experiment can change the defaults above
 
@@ -27,6 +28,12 @@ cache:
   page_size: 64
   key: null # the format whose key codec to use instead
   value: null
+
+spec:
+  source: null # the drafter's checkpoint: a hub id or a folder
+  draft_len: null # 1 to 15, or auto; null is the drafter's own
+  _target_: null # module.Class, a drafter of your own
+  args: {} # its arguments
 
 # What the cache holds when speed is measured: `batch` sequences of `context` tokens, unless `lengths` is given.
 context: 1024

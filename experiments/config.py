@@ -14,6 +14,8 @@ from research.engine.device import card_budget
 from research.engine.sampling import require_seed
 
 MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
+DRAFTING = ("generate", "prefill", "concurrency", "capacity", "train")
+"""The experiments that take a drafter."""
 
 
 @dataclass
@@ -62,6 +64,16 @@ class KernelChoice:
 
 
 @dataclass
+class SpecChoice:
+    name: str
+    """`none`, a built-in drafter, or `custom` for that of `_target_`."""
+    source: str | None
+    draft_len: Any  # 1 to 15, `auto` or None
+    _target_: str | None
+    args: dict[str, Any]
+
+
+@dataclass
 class DataChoice:
     path: str | None
     window: int
@@ -101,6 +113,7 @@ class Config:
     model: ModelChoice
     cache: CacheChoice
     kernel: KernelChoice
+    spec: SpecChoice
     data: DataChoice
     context: int
     batch: int

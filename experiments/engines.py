@@ -1,9 +1,11 @@
 """The engine that a config describes, and what a row says of it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from experiments.config import Config
+from experiments.drafters import drafter_options
 from models import load_config
 from models.config import GdnConfig
 from pallas_kernels.errors import InputError
@@ -14,7 +16,8 @@ from research.engine.settings import Settings
 from research.measure.experts import experts_kernel
 
 
-def memory_plan(config: Config, memory: str | None) -> MemoryPlan:
+def memory_plan(config: Config, memory: str | None, drafting: Mapping[str, Any] | None = None) -> MemoryPlan:
+    """`drafting` is the config's `drafter_options`, if they are made already."""
     return plan_memory(
         config.model.name,
         cache=config.cache.format,
@@ -24,6 +27,7 @@ def memory_plan(config: Config, memory: str | None) -> MemoryPlan:
         chunk=config.chunk,
         state_dtype=config.model.state_dtype,
         max_requests=config.max_requests,
+        **(drafting or drafter_options(config.spec)),
     )
 
 
@@ -32,9 +36,9 @@ def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
     hybrid = any(isinstance(layer.mixer, GdnConfig) for layer in load_config(config.model.name).layers)
     if hybrid and config.max_requests is None:
         config = dataclasses.replace(config, max_requests=min(max(map(len, workloads), default=1), SLOTS))
-    max_tokens = config.max_tokens
+    max_tokens, drafting = config.max_tokens, drafter_options(config.spec)
     if workloads and max_tokens is None:
-        plans = [memory_plan(config, memory) for memory in dict.fromkeys([config.memory, None])]
+        plans = [memory_plan(config, memory, drafting) for memory in dict.fromkeys([config.memory, None])]
         pages = max(
             plan.require(sorted(lengths, reverse=True)[: config.max_requests])
             for plan in plans
@@ -57,6 +61,7 @@ def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
         state_dtype=config.model.state_dtype,
         max_requests=config.max_requests,
         closing_call=config.closing_call,
+        **drafting,
     )
 
 
@@ -82,6 +87,8 @@ def describe(engine: Engine, prefill: bool = False, batch: int = 1) -> dict[str,
         columns["experts_kernel"] = experts
     if gdn or not engine.settings.closing_call:
         columns["closing_call"] = engine.settings.closing_call
+    if engine.drafter is not None:
+        columns |= {"draft_len": engine.draft_len, "spec_weights_origin": engine.drafter.weights_origin}
     return columns | describe_states(engine.memory, engine.settings.state_dtype)
 
 

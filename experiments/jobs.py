@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 from omegaconf import OmegaConf
 
-from experiments.config import CacheChoice, Config
+from experiments.config import DRAFTING, CacheChoice, Config, SpecChoice
+from experiments.drafters import drafter_class
 from experiments.overrides import compose
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import FORMATS, get_format
 from pallas_kernels.routes import ROUTES
+from research.engine.settings import require_draft_len
 from research.results import BASELINE
 
 
@@ -35,13 +37,45 @@ class Job:
 def plan(arguments: Sequence[str], multirun: bool = False) -> list[Job]:
     """Each distinct job once. An unknown name anywhere in the grid is refused before any job runs."""
     jobs: dict[str, Job] = {}
-    for overrides, config in compose(arguments, multirun):
+    points = compose(arguments, multirun)
+    specs = _specs([config for _, config in points])
+    for (overrides, config), spec in zip(points, specs, strict=True):
         if config.route not in ROUTES:
             raise InputError(f"unknown route {config.route!r}; choose from {', '.join(ROUTES)}")
         for cache in _caches(config):
-            job = Job(dataclasses.replace(config, cache=cache), overrides)
+            job = Job(dataclasses.replace(config, cache=cache, spec=spec), overrides)
             jobs.setdefault(job.id, job)
     return list(jobs.values())
+
+
+def _specs(configs: Sequence[Config]) -> list[SpecChoice]:
+    """Each config's drafter, without the keys that it has no use for. A key that none has a use for is refused."""
+    specs = [_spec(config) for config in configs]
+    users = {
+        "draft_len": "a drafter, such as spec=ngram",
+        "source": "spec=mtp, dflash or dflash2",
+        "args": "spec._target_=module.Class",
+    }
+    for key, user in users.items():
+        if any(getattr(config.spec, key) for config in configs) and not any(getattr(spec, key) for spec in specs):
+            raise InputError(f"spec.{key} would have no effect; it needs {user}")
+    return specs
+
+
+def _spec(config: Config) -> SpecChoice:
+    asked = config.spec
+    name = asked.name if asked._target_ is None else "custom"
+    if name != "none" and config.experiment not in DRAFTING:
+        raise InputError(f"experiment={config.experiment} uses no drafter; spec is for {', '.join(DRAFTING)}")
+    if asked.draft_len is not None:
+        require_draft_len(asked.draft_len)
+    if asked.source == "":
+        raise InputError("spec.source is empty; give a hub id or a folder, or null")
+    if name == "custom":
+        drafter_class(asked)
+        return dataclasses.replace(asked, name=name, source=None)
+    source = None if name in ("none", "ngram") else asked.source
+    return SpecChoice(name, source, None if name == "none" else asked.draft_len, None, {})
 
 
 def _caches(config: Config) -> list[CacheChoice]:

@@ -23,8 +23,17 @@ from pallas_kernels.errors import InputError
 CONF = Path(__file__).resolve().parents[1] / "conf"
 
 # Free text, which Hydra's grammar would refuse (`données.txt`, `2+2=?`) or change (`1.50`) unless it is quoted.
-_PATH_KEYS = ("out", "model.source", "data.path", "attention.capture", "attention.replay", "train.folder")
-_TEXT_KEYS = ("prompt", "memory", *_PATH_KEYS)
+_PATH_KEYS = (
+    "out",
+    "model.source",
+    "spec.source",
+    "data.path",
+    "attention.capture",
+    "attention.replay",
+    "train.folder",
+)
+_TEXT_KEYS = ("prompt", "memory", "spec._target_", *_PATH_KEYS)
+_ARGUMENTS = "spec.args"  # of a drafter of the user's own, so with any keys below it
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -57,8 +66,10 @@ def _parse(parser: OverridesParser, argument: str, multirun: bool) -> Override:
     key, equals, value = argument.partition("=")
     if not equals:
         raise InputError(f"{argument!r} is not of the form key=value; see decodelab --help")
-    key = key.lstrip("+")  # every key exists already
-    if key not in (valid := dict.fromkeys([*groups(), *keys()])):
+    added, key, valid = key.startswith("+"), key.lstrip("+"), dict.fromkeys([*groups(), *keys()])
+    if added and key not in valid and re.fullmatch(r"spec\.\w+", key):  # Hydra's way to give `_target_` an argument
+        key = key.replace("spec", _ARGUMENTS, 1)
+    if key not in valid and key.rpartition(".")[0] != _ARGUMENTS:
         near = [other for other in valid if other.startswith(key.partition(".")[0] + ".")]
         raise InputError(f"unknown key {key!r}; choose from {', '.join(near or valid)}")
     if key in _TEXT_KEYS:
@@ -105,8 +116,9 @@ def _axis(override: Override, multirun: bool) -> list[str]:
 
 
 def _compose(overrides: list[str]) -> Config:
+    forced = ["++" * override.startswith(_ARGUMENTS) + override for override in overrides]
     try:
-        return cast(Config, OmegaConf.to_object(hydra.compose("config", overrides)))
+        return cast(Config, OmegaConf.to_object(hydra.compose("config", forced)))
     except (HydraException, OmegaConfBaseException) as error:
         cause = error.__cause__ or error
         key = getattr(cause, "full_key", None) or " ".join(overrides)

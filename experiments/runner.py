@@ -27,7 +27,7 @@ from experiments import (
     train,
     unpaged,
 )
-from experiments.config import Config
+from experiments.config import DRAFTING, Config, SpecChoice
 from experiments.console import log, progress_bar
 from experiments.jobs import Job
 from pallas_kernels.errors import InputError
@@ -108,12 +108,20 @@ def _identity(job: Job) -> dict[str, object]:
         "status": "ok",
         "error": "",
         **dataclasses.asdict(config.kernel),
+        **(_drafter(config.spec) if config.experiment in DRAFTING else {}),
         "memory": config.memory,
         "seed": config.seed,
         "job": job.id,
         "overrides": " ".join(job.overrides),
         **provenance(),
     }
+
+
+def _drafter(spec: SpecChoice) -> dict[str, object]:
+    arguments = ", ".join(f"{name}={value!r}" for name, value in spec.args.items())
+    source = spec.source if spec._target_ is None else f"{spec._target_}({arguments})"
+    columns = {"spec": spec.name, "draft_len": spec.draft_len, "spec_source": source}
+    return {name: value for name, value in columns.items() if value is not None}
 
 
 def _run(config: Config, folder: Path, refuse: bool) -> list[Row]:

@@ -24,6 +24,7 @@ _SETTINGS = [
         "window",
         "windows",
     ),
+    *("spec", "spec_source", "spec_weights_origin", "draft_len"),
     *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
     *("key_heads", "value_heads"),
     *("block", "stages", "warpgroups", "ctas", "split", "chunk", "closing_call", "max_tokens"),

@@ -1,0 +1,2 @@
+# A block of drafts in one pass, from the checkpoint in spec.source.
+name: dflash

@@ -1,0 +1,2 @@
+# DFlash with its dynamic convolutions and candidate selector.
+name: dflash2

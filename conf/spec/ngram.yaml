@@ -1,0 +1,2 @@
+# Copies what followed the sequence's last tokens when they came before.
+name: ngram

@@ -1,0 +1,2 @@
+# Plain decoding.
+name: none
