@@ -60,4 +60,5 @@ train:
   steps: 500
   learning_rate: 3.0e-3 # the peak
   save_every: 100
-  folder: null # OUT/model
+  prompts: 512 # that the target continues, for a drafter to learn from
+  folder: null # OUT/model, or OUT/SPEC for a drafter

@@ -96,6 +96,7 @@ class TrainChoice:
     steps: int
     learning_rate: float
     save_every: int
+    prompts: int
     folder: str | None
 
 
