@@ -56,6 +56,12 @@ temperature: 0.0
 top_k: null
 top_p: null
 
+prompts: null # a .txt or .jsonl file with a prompt on each line, for experiment=speculation
+speculation:
+  workloads: null # any of chat, document and filled; null chooses by the model and the other keys
+  runs: 1 # of each answer; the median counts
+  acceptance: null # by position, for projected_speedup
+
 train:
   steps: 500
   learning_rate: 3.0e-3 # the peak

@@ -18,6 +18,7 @@ _EXAMPLES = """\
   decodelab experiment=generate cache=rk8v4 chat=true prompt="Why is the sky blue?"
   decodelab experiment=attention model=llama31_8b cache=all lengths=mixed
   decodelab -m experiment=decode model=qwen3_8b cache=bf16,rot4 cache.page_size=16,64 context=32768
+  decodelab -m experiment=speculation spec=none,ngram spec.draft_len=1,3,7 prompts=mine.jsonl
   decodelab experiment=capacity model=llama31_8b cache=all memory=24GiB context=32768"""
 
 

@@ -32,7 +32,7 @@ def _measure(engine: Engine, prompts: tuple[int, ...], config: Config) -> Row:
     }
     row |= {"chunk": engine.chunk, "max_tokens": engine.max_tokens, "new_tokens": config.max_new_tokens}
     together = len(prompts) <= engine.max_requests and config.max_tokens is None  # A smaller pool may not hold all.
-    if timing.ms_per_step is None or not together:
+    if timing.ms_per_step is None or not together or engine.drafter is not None:  # A round is not a step's work.
         return row
     halfway = [prompt + config.max_new_tokens // 2 for prompt in prompts]
     if experts := served_experts(engine, prompts, config.max_new_tokens, config.seed):

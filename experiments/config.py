@@ -14,7 +14,8 @@ from research.engine.device import card_budget
 from research.engine.sampling import require_seed
 
 MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
-DRAFTING = ("generate", "prefill", "concurrency", "capacity", "train")
+WORKLOADS = ("chat", "document", "filled")
+DRAFTING = ("speculation", "generate", "prefill", "concurrency", "capacity", "train")
 """The experiments that take a drafter."""
 
 
@@ -92,6 +93,30 @@ class AttentionChoice:
 
 
 @dataclass
+class SpeculationChoice:
+    workloads: Any  # a name or a list of them
+    runs: int
+    acceptance: list[float] | None
+
+    def names(self) -> list[str]:
+        """The workloads that are asked for: none if the choice is left open."""
+        if self.workloads is None:
+            return []
+        names = self.workloads if isinstance(self.workloads, list) else [self.workloads]
+        if not names or any(name not in WORKLOADS for name in names):
+            raise InputError(f"speculation.workloads cannot be {self.workloads!r}; choose from {', '.join(WORKLOADS)}")
+        return list(dict.fromkeys(names))
+
+    def check(self) -> None:
+        self.names()
+        if self.runs < 1:
+            raise InputError(f"speculation.runs cannot be {self.runs}; give at least 1")
+        shares = self.acceptance
+        if shares is not None and not (shares and all(isinstance(x, float) and 0 <= x <= 1 for x in shares)):
+            raise InputError(f"speculation.acceptance cannot be {shares}; give a share from 0 to 1 for each position")
+
+
+@dataclass
 class TrainChoice:
     steps: int
     learning_rate: float
@@ -126,6 +151,8 @@ class Config:
     temperature: float
     top_k: int | None
     top_p: float | None
+    prompts: str | None
+    speculation: SpeculationChoice
     train: TrainChoice
 
     def check(self) -> None:

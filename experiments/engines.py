@@ -34,7 +34,7 @@ def memory_plan(config: Config, memory: str | None, drafting: Mapping[str, Any] 
 def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
     """Unless the config sets them, the pool and the states hold any one workload. What cannot fit loads nothing."""
     hybrid = any(isinstance(layer.mixer, GdnConfig) for layer in load_config(config.model.name).layers)
-    if hybrid and config.max_requests is None:
+    if (hybrid or config.spec.name != "none") and config.max_requests is None:
         config = dataclasses.replace(config, max_requests=min(max(map(len, workloads), default=1), SLOTS))
     max_tokens, drafting = config.max_tokens, drafter_options(config.spec)
     if workloads and max_tokens is None:

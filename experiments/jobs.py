@@ -42,6 +42,9 @@ def plan(arguments: Sequence[str], multirun: bool = False) -> list[Job]:
     for (overrides, config), spec in zip(points, specs, strict=True):
         if config.route not in ROUTES:
             raise InputError(f"unknown route {config.route!r}; choose from {', '.join(ROUTES)}")
+        config.speculation.check()
+        if config.prompts is not None and config.experiment != "speculation":
+            raise InputError(f"experiment={config.experiment} reads no prompts file; that is for speculation")
         for cache in _caches(config):
             job = Job(dataclasses.replace(config, cache=cache, spec=spec), overrides)
             jobs.setdefault(job.id, job)

@@ -28,6 +28,7 @@ _PATH_KEYS = (
     "model.source",
     "spec.source",
     "data.path",
+    "prompts",
     "attention.capture",
     "attention.replay",
     "train.folder",

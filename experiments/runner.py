@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import pandas as pd
+from matplotlib.figure import Figure
 
 from experiments import (
     attention,
@@ -24,6 +25,7 @@ from experiments import (
     moe,
     perplexity,
     prefill,
+    speculation,
     train,
     unpaged,
 )
@@ -33,7 +35,7 @@ from experiments.jobs import Job
 from pallas_kernels.errors import InputError
 from research.engine import DoesNotFit
 from research.engine.device import claim_device, use_compilation_cache
-from research.results import Row, append_results, plot_formats, provenance, read_results, summary
+from research.results import Row, append_results, plot_draft_lengths, plot_formats, provenance, read_results, summary
 
 EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "compare": compare.run,
@@ -48,6 +50,7 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "prefill": prefill.run,
     "concurrency": concurrency.run,
     "capacity": capacity.run,
+    "speculation": speculation.run,
     "train": train.run,
 }
 
@@ -150,7 +153,14 @@ def _report(frame: pd.DataFrame, results: Path, earlier: int) -> None:
     print(f"Added to the {earlier} earlier rows of {results}" if earlier else f"Wrote {results}")
     compared = frame.query("experiment == 'compare' and status == 'ok'")
     if len(compared):
-        names = itertools.chain(["compare.png"], (f"compare-{n}.png" for n in itertools.count(2)))
-        plot = next(path for name in names if not (path := results.with_name(name)).exists())
-        plot_formats(compared).savefig(plot, dpi=150)
-        print(f"Wrote {plot}")
+        _save(plot_formats(compared), results.parent, "compare")
+    speculated = frame.query("experiment == 'speculation' and status == 'ok'")
+    if "draft_len" in speculated and len(speculated["draft_len"].dropna().unique()) > 1:
+        _save(plot_draft_lengths(speculated), results.parent, "speculation")
+
+
+def _save(figure: Figure, folder: Path, stem: str) -> None:
+    names = itertools.chain([f"{stem}.png"], (f"{stem}-{n}.png" for n in itertools.count(2)))
+    plot = next(path for name in names if not (path := folder / name).exists())
+    figure.savefig(plot, dpi=150)
+    print(f"Wrote {plot}")

@@ -18,7 +18,7 @@ class ServingTiming:
     ttft_s: float
     """The median time to a request's first token."""
     ms_per_step: float | None
-    """The median time from a request's token to its next."""
+    """The median time from a request's token to its next, or with a drafter from a round's tokens to the next's."""
     spread_ms: float | None
     """The interquartile range of that time."""
     tokens_per_s: float
@@ -69,13 +69,15 @@ def time_requests(
             timed.append(times)
     engine.free_pool()
 
-    seconds = np.array([list(times.values()) for times in timed])  # [runs, requests, tokens]
-    gaps = np.percentile(1e3 * np.diff(seconds), [25, 50, 75]).tolist() if new_tokens > 1 else None
+    arrivals = [seconds for times in timed for seconds in times.values()]
+    between = np.concatenate([np.diff(seconds) for seconds in arrivals])
+    gaps = np.percentile(1e3 * between, [25, 50, 75]).tolist() if new_tokens > 1 else None
+    ends = [max(seconds[-1] for seconds in times.values()) for times in timed]
     return ServingTiming(
-        ttft_s=float(np.median(seconds[..., 0])),
+        ttft_s=float(np.median([seconds[0] for seconds in arrivals])),
         ms_per_step=gaps[1] if gaps else None,
         spread_ms=gaps[2] - gaps[0] if gaps else None,
-        tokens_per_s=len(prompts) * new_tokens / float(np.median(seconds.max(axis=(1, 2)))),
+        tokens_per_s=len(prompts) * new_tokens / float(np.median(ends)),
         compile_s=engine.compile_s - compiled_before,
         preemptions=sum(request.preemptions for times in timed for request in times),
     )
@@ -84,7 +86,7 @@ def time_requests(
 def _serve(
     engine: Engine, prompts: Sequence[np.ndarray], limits: Sequence[int], tokens: int
 ) -> dict[Request, list[float]]:
-    """When each token of each request reached the host, in seconds from the first submission."""
+    """When each step's tokens of each request reached the host, in seconds from the first submission."""
     times: dict[Request, list[float]] = {}
     start = time.perf_counter()
     try:
@@ -94,7 +96,7 @@ def _serve(
             advanced, now = engine.advance(), time.perf_counter() - start
             for request in advanced:
                 times[request].append(now)
-                if len(request.ids) == tokens:
+                if len(request.ids) >= tokens:
                     engine.cancel(request)
     finally:
         for request in times:

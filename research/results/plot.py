@@ -33,7 +33,7 @@ def plot_formats(frame: pd.DataFrame) -> Figure:
         for number, (label, rows) in enumerate(series):
             y = np.array([formats.index(name) for name in rows["cache"]]) + height * (number - (len(series) - 1) / 2)
             values = np.asarray(rows[column], float)
-            bars = ax.barh(y, np.fmax(values - floor, 0), height, left=floor, label=_plain(label))
+            bars = ax.barh(y, np.fmax(values - floor, 0), height, left=floor, label=literal(label))
             ax.bar_label(bars, ["" if np.isnan(x) else style.format(x) for x in values], padding=3, fontsize=8)
         largest = np.nanmax([*frame[column], 10 * floor])
         ax.set(xlabel=title, xscale="log" if logarithmic else "linear")
@@ -43,7 +43,7 @@ def plot_formats(frame: pd.DataFrame) -> Figure:
     axes[0].invert_yaxis()
     if len(series) > 1:
         figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", fontsize=8, frameon=False)
-    figure.suptitle(_plain(_title(frame)), fontsize=10)
+    figure.suptitle(literal(_title(frame)), fontsize=10)
     return figure
 
 
@@ -56,5 +56,5 @@ def _title(frame: pd.DataFrame) -> str:
     return f"{values('model')}{random}\n{values('windows')} x {values('window')} tokens of {values('data')}{speed}"
 
 
-def _plain(text: object) -> str:
+def literal(text: object) -> str:
     return str(text).replace("$", r"\$")  # a pair of dollar signs would start a formula

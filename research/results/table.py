@@ -9,6 +9,8 @@ import pandas as pd
 
 BASELINE = "bf16"
 
+type _Metrics = dict[str, tuple[str, Callable[[Any], str]]]
+
 # What a row was measured with. Those that differ between rows get a column, and the others a line above the table.
 _SETTINGS = [
     *(
@@ -25,13 +27,13 @@ _SETTINGS = [
         "windows",
     ),
     *("spec", "spec_source", "spec_weights_origin", "draft_len"),
-    *("layer", "workload", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
+    *("layer", "workload", "task", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
     *("key_heads", "value_heads"),
     *("block", "stages", "warpgroups", "ctas", "split", "chunk", "closing_call", "max_tokens"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
     *("steps", "learning_rate", "folder"),
 ]
-_METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
+_METRICS: _Metrics = {
     "kv_bytes_per_token": ("bytes/token", "{:,.0f}".format),
     "state_bytes_per_sequence": ("state bytes", "{:,.0f}".format),
     "train_loss": ("loss", "{:.3f}".format),
@@ -45,6 +47,10 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "ttft_s": ("first token (s)", "{:,.3f}".format),
     "speedup": (f"vs {BASELINE}", "{:.2f}x".format),
     "tokens_per_s": ("tokens/s", "{:,.1f}".format),
+    "speedup_over_plain": ("vs plain", "{:.2f}x".format),
+    "acceptance": ("accepted", "{:.1%}".format),
+    "tokens_per_round": ("tokens/round", "{:.2f}".format),
+    "repeated_4grams": ("repeats", "{:.0%}".format),
     "prompt_tokens_per_s": ("prompt tokens/s", "{:,.0f}".format),
     "rate_over_equal": ("vs equal", "{:.1%}".format),
     "time_over_unpaged": ("time vs unpaged", "{:.1%}".format),
@@ -58,21 +64,30 @@ _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "relative_error": ("kernel error", "{:.1e}".format),
     "quantization_error": ("format error", "{:.1e}".format),
 }
+_ROUND_METRICS: _Metrics = {
+    "plain_ms_per_step": ("plain ms/step", "{:,.2f}".format),
+    "ms_per_round": ("ms/round", "{:,.2f}".format),
+    "draft_ms": ("draft", "{:,.2f}".format),
+    "verify_ms": ("verify", "{:,.2f}".format),
+    "rest_ms": ("rest", "{:,.2f}".format),
+    "round_over_step": ("vs step", "{:.2f}x".format),
+    "projected_speedup": ("projected speed-up", "{:.2f}x".format),
+}
 
 
 def summary(frame: pd.DataFrame) -> str:
     done = frame.query("status == 'ok'").dropna(axis="columns", how="all")
     if done.empty:
         return f"{frame['experiment'].iloc[0]}: every job failed"
+    failed, speculation = len(frame) - len(done), "plain_ms_per_step" in done
+    if speculation:
+        done = _speculation_rows(done)
     varying = varying_settings(done)
     constant = [name for name in _settings(done) if name not in varying]
     heading = ", ".join(f"{name}={_setting(done[name].iloc[0])}" for name in constant)
     done = with_speedup(done)
-    table = pd.DataFrame(
-        {name: done[name].map(_setting) for name in ("cache", *varying)}
-        | {title: _cells(done[name], show) for name, (title, show) in _METRICS.items() if name in done}
-    )
-    lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {heading}", 100), "", table.to_string(index=False), ""]
+    lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {heading}", 100), ""]
+    lines += _speculation_lines(done, varying) if speculation else [_table(done, varying, _METRICS), ""]
     if "text" in done:  # as JSON, which shows control characters and never sends them to the terminal
         for label, row in zip(setting_labels(done), done.fillna({"text": ""}).to_dict("records"), strict=True):
             text = json.dumps(row["text"], ensure_ascii=False)
@@ -80,13 +95,20 @@ def summary(frame: pd.DataFrame) -> str:
             lines += [f"{f'{row["cache"]} {label}'.strip()}: {said}", ""]
     if "random" in set(done["weights_origin"]) and ("kl" in done or "text" in done):
         lines.append("The weights are random: these figures say nothing of a trained model's quality.")
-    if "reference" in set(done["route"]) and _time_column(done):
+    if "acceptance" in done and has_random_weights(done):
+        lines.append("With random weights, acceptance and the rates that follow from it mean nothing.")
+    if "reference" in set(done["route"]) and (speculation or _time_column(done)):
         lines.append("Times on the reference route are plain XLA's. They do not rank formats on the GPU kernels.")
     if "sequences" in done:
         lines.append("These sizes are planned from shapes: nothing was allocated or run.")
-    if failed := len(frame) - len(done):
+    if failed:
         lines.append(f"{failed} more failed: see the status and error columns.")
     return "\n".join(lines)
+
+
+def has_random_weights(frame: pd.DataFrame) -> bool:
+    """In a model or in a drafter."""
+    return any("random" in set(frame[name]) for name in ("weights_origin", "spec_weights_origin") if name in frame)
 
 
 def varying_settings(frame: pd.DataFrame) -> list[str]:
@@ -107,6 +129,45 @@ def with_speedup(frame: pd.DataFrame) -> pd.DataFrame:
     times = frame[column].where(frame["route"] != "reference")
     speedup = times.where(frame["cache"] == BASELINE).groupby(setting_labels(frame)).transform("last") / times
     return frame.assign(speedup=speedup) if len(speedup.dropna()) else frame
+
+
+def _table(frame: pd.DataFrame, varying: list[str], metrics: _Metrics) -> str:
+    return pd.DataFrame(
+        {name: frame[name].map(_setting) for name in ("cache", *varying)}
+        | {title: _cells(frame[name], show) for name, (title, show) in metrics.items() if name in frame}
+    ).to_string(index=False)
+
+
+def _speculation_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """A sweep shows only whole workloads. A setting that is the same wherever it applies gets no column."""
+    if len(set(frame["job"])) > 1:
+        frame = frame.query("task == 'all'").drop(columns="task")
+    hidden = ["prompt", "text", "data", "new_tokens", "kv_bytes_per_token", "state_bytes_per_sequence"]
+    if len(set(frame["job"])) > 1 and "data" in frame and max(frame.groupby("workload")["data"].nunique()) > 1:
+        hidden.remove("data")
+    frame = frame.drop(columns=hidden, errors="ignore")
+    for name in ("chat", "temperature", "top_k", "top_p"):
+        if name in frame and len(values := frame[name].dropna().unique()) == 1:
+            frame = frame.assign(**{name: values[0]})
+    return frame
+
+
+def _speculation_lines(frame: pd.DataFrame, varying: list[str]) -> list[str]:
+    """The answers' rates, then the rounds' costs."""
+    lines = []
+    if len(answered := frame.query("workload != 'filled'")):
+        lines += [_table(answered, varying, _METRICS), ""]
+    whole = frame.dropna(subset="plain_ms_per_step")
+    timed = ["timed_draft_len"] if "draft_len" in frame and "auto" in set(frame["draft_len"]) else []
+    lines += [_table(whole, [name for name in varying if name != "task"] + timed, _ROUND_METRICS), ""]
+    if "acceptance_by_position" in whole and len(set(frame["job"])) == 1:
+        for workload, shares in whole[["workload", "acceptance_by_position"]].dropna().to_numpy():
+            lines.append(f"Acceptance by position, {workload}: {shares}")
+    if "same_as_plain" in frame and min(frame["same_as_plain"].dropna()) < 1:
+        lines.append("Some greedy answers differ from plain decoding's: see the same_as_plain column.")
+    if "projected_speedup" in frame:
+        lines.append("The projected speed-up is worked out from the acceptance that you gave. It was not measured.")
+    return lines
 
 
 def _settings(frame: pd.DataFrame) -> list[str]:
