@@ -31,7 +31,7 @@ def propose(
     operations: Operations, length: int, ends: Weights, pool: DraftPool, progress: Progress, batch: StepBatch
 ) -> tuple[StepBatch, Drafts, DraftPool]:
     """From anchors, with the rows that each has room for, to the batch that verifies their drafts."""
-    spans, anchor, vocabulary = batch.spans, batch.tokens[:, 0], ends.vocabulary.module()
+    spans, anchor, vocabulary = batch.spans, jnp.asarray(batch.tokens)[:, 0], ends.vocabulary.module()
 
     def context(offset: Int[Array, ""] | int, width: int, causal: bool = True) -> Paged:
         if not 1 <= width <= SPAN_ROWS:

@@ -1,0 +1,77 @@
+"""A round as a GPU runs it: one program, whole matrices, the Hopper kernels."""
+
+import jax
+import numpy as np
+import pytest
+
+from models import PRESETS
+from models.drafters.load import empty_drafter
+from pallas_kernels import routes
+from pallas_kernels.matmul import Matmul
+from research import Engine
+from research.engine.batch import LATEST, Span
+from research.engine.program import Program
+from research.engine.sampling import Sampling
+from research.engine.scheduler import Plan
+from research.engine.settings import Settings
+from research.engine.speculation.batch import REACHED, pack_drafting
+from research.engine.speculation.step import DraftingStep
+from research.engine.states import empty_pool
+from research.engine.step import Flat, State
+from research.measure.quality import hidden_states
+from tests.research.engine.speculation.helpers import PROMPTS, WRONG, Oracle, some
+from tests.research.engine.test_gpu_step import Untiled, shapes_of
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize(
+    ("preset", "kind", "drafts", "temperature"),
+    some(
+        [
+            *[("qwen38_27b", kind, drafts, 0.0) for kind, drafts in (("mtp", 3), ("mtp", None), ("dflash2", None))],
+            *[("qwen38_27b", "dflash2", drafts, 1.0) for drafts in (0, 7, 15)],
+            *[("qwen36_35b_a3b", "mtp", 3, 0.0), ("glm47_flash", "mtp", 2, 0.0), ("qwen3_8b", "ngram", 15, 1.0)],
+        ],
+        ("qwen38_27b", "dflash2", 7, 1.0),
+    ),
+)
+def test_rounds_and_prefill_lower_at_131072_with_all_state_donated(preset, kind, drafts, temperature, monkeypatch):
+    monkeypatch.setattr(routes, "on_hopper", lambda: True)
+    config, settings, pages = PRESETS[preset].config, Settings("rk8v4", route="hopper"), 2048
+    drafter, layouts = empty_drafter(kind, None, preset, config, "bfloat16"), settings.layouts(config, "bfloat16")
+    pool, progress = jax.eval_shape(lambda: settings.draft_layout(drafter, config, "bfloat16").empty(pages, 4))
+    pools = jax.eval_shape(lambda: [empty_pool(layout, pages, 4) for layout in layouts])
+    state = State((*pools, pool), jax.eval_shape(lambda: State.of([])).latest, progress)
+    slot, width = 3 if config.model_type.startswith("qwen3_5") else None, 16 if drafts is None else 1
+    span = Span([LATEST] * width, REACHED, np.arange(pages), 3, Sampling(temperature), slot, drafts is None)
+    step = Program(DraftingStep(tuple(settings.mixers(config)), Matmul("hopper"), (5,), drafter.taps))
+    weights = shapes_of(preset)._replace(drafter=Flat.of(drafter))
+    traced = step.trace(weights, state, pack_drafting(Plan([span], width, [], drafts=drafts), pages))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert text.count("tf.aliasing_output") == len(jax.tree.leaves(state))
+
+
+def test_the_untiled_round_in_one_program_gives_the_reference_answers(tiny_engine, monkeypatch, quick_compiles):
+    options = {"temperature": 0.5, "ignore_end": True}
+    expected = tiny_engine.generate(PROMPTS, 12, **options)
+    monkeypatch.setattr(Settings, "mixers", lambda self, config: [Untiled("hopper")] * len(config.layers))
+    monkeypatch.setattr("research.engine.speculation.setup.for_device", Program)
+    monkeypatch.setattr("research.engine.batch.padded_spans", lambda count, width: 4)  # One shape compiles.
+    answers = tiny_engine.replace(spec=Oracle(expected, WRONG)).generate(PROMPTS, 12, **options)
+    assert answers == expected
+    assert {round.accepted for answer in answers for round in answer.rounds} == {0, 1, 2, 3}
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not routes.on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.parametrize("spec", ["oracle", "ngram", "mtp", "dflash2"])
+def test_on_the_hopper_route_speculation_says_what_the_reference_would(spec):
+    engine = Engine.load("tiny_hybrid", dtype="float32", route="hopper")
+    drafter = Oracle(engine.generate(PROMPTS, 32), WRONG) if spec == "oracle" else spec
+    answers, slow = engine.replace(spec=drafter, draft_len=3).generate(PROMPTS, 32), engine.replace(route="reference")
+    for answer in answers:
+        hidden = hidden_states(slow, np.array(answer.prompt_ids + answer.ids))
+        logits = np.asarray(engine.model.decoder.vocabulary.logits(hidden[len(answer.prompt_ids) - 1 : -1]))
+        assert (logits.max(-1) - logits[np.arange(len(logits)), answer.ids]).max() < 0.2  # Near ties may flip.
+    assert spec != "oracle" or any(round.accepted == 3 for answer in answers for round in answer.rounds)

@@ -1,0 +1,61 @@
+"""`auto` against a simulated device, whose rounds take a known time."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from research.engine.request import RoundCount
+from research.engine.speculation.length import AutoLength, Load
+
+
+class Device:
+    """Reads each round after it dispatches the next, as the engine does. A length's first round compiles."""
+
+    def __init__(self, batch=1):
+        self.now, self.batch, self.rng, self.compiled = 0.0, batch, np.random.default_rng(0), set()
+        self.auto, self.unread, self.lengths = AutoLength(lambda: self.now), None, Counter()
+
+    def run(self, rounds, chance, cost):
+        """Tokens per second, without compiling."""
+        tokens = seconds = 0
+        for _ in range(rounds):
+            load = Load.of([100] * self.batch)
+            length = self.auto.choose(load)
+            self.auto.dispatched(load, length, None)
+            self.now += 20 * (length not in self.compiled)
+            self.compiled.add(length)
+            self.lengths[length] += 1
+            before, self.unread = self.unread, length
+            if before is not None:
+                self.now += cost(before) * self.rng.normal(1, 0.01)
+                accepted = np.minimum(self.rng.geometric(1 - chance, self.batch) - 1, before)
+                self.auto.read([RoundCount(before, before, int(n)) for n in accepted])
+                tokens, seconds = tokens + accepted.mean() + 1, seconds + cost(before)
+        return tokens / seconds
+
+
+def best_fixed(chance, cost):
+    return max(sum(chance**i for i in range(length + 1)) / cost(length) for length in range(16))
+
+
+COSTS = {
+    "a pass per draft": lambda length: 1 + 0.1 * length,
+    "one pass": lambda length: 1 + 0.25 * (length > 0) + 0.01 * length,
+    "bound by arithmetic": lambda length: 1 + 0.6 * length,
+}
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("chance", [0.05, 0.6, 0.9])
+@pytest.mark.parametrize("cost", COSTS)
+def test_auto_comes_within_5_percent_of_the_best_fixed_length(cost, chance, batch):
+    assert Device(batch).run(3000, chance, COSTS[cost]) > 0.95 * best_fixed(chance, COSTS[cost])
+
+
+def test_auto_stops_drafting_when_it_does_not_pay_and_starts_again_when_it_does():
+    device, cost = Device(), COSTS["one pass"]
+    device.run(1000, 0.01, cost)
+    assert device.lengths[0] > 850
+    device.run(500, 0.9, cost)
+    assert device.run(1000, 0.9, cost) > 0.9 * best_fixed(0.9, cost)
