@@ -47,7 +47,7 @@ def _draw(ax: Axes, rows: pd.DataFrame) -> None:
     for number, (value, color) in enumerate(plain[:1] if shared else plain):
         ax.axhline(value, color="gray" if shared else color, linestyle="--", label=None if number else "plain")
     title = "A round's time over a plain step's" if workload == "filled" else "Decode rate (tokens/s)"
-    ax.set(title=f"{workload}, {lengths}", xlabel="Draft length", ylabel=title, ylim=(0, None))
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(title=f"{workload}, {lengths}", xlabel="Draft length", ylabel=title, ylim=(0, 1.1 * ax.get_ylim()[1]))
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(fontsize=8, frameon=False)

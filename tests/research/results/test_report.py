@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from research.results import plot_formats, summary
+from research.results import plot_draft_lengths, plot_formats, summary
 
 
 def compared(route, *rows):
@@ -58,3 +58,16 @@ def test_an_answer_without_text_is_shown_as_its_ids():
     frame = compared("reference", *ROWS[:2]).assign(text=["", "hi"], ids=["7 8", "9"])
     assert "bf16: no text; ids 7 8" in summary(frame)
     assert 'fp8: "hi"' in summary(frame)
+
+
+def test_speculation_is_drawn_against_its_draft_length_and_random_drafters_are_pointed_out():
+    shared = compared("hopper", ROWS[0]).iloc[0].to_dict() | {"experiment": "speculation", "us_per_call": None}
+    shared |= {"workload": "chat", "task": "all", "plain_tokens_per_s": 100.0, "plain_ms_per_step": 10.0}
+    shared |= {"spec": "mtp", "spec_weights_origin": "random", "acceptance": 0.5}
+    rates = {5: 150.0, "auto": 190.0, 1: 120.0}
+    frame = pd.DataFrame([shared | {"job": str(k), "draft_len": k, "tokens_per_s": rate} for k, rate in rates.items()])
+    fixed, auto, plain = plot_draft_lengths(frame).axes[0].lines
+    assert fixed.get_xydata().tolist() == [[1, 120], [5, 150]]
+    assert (auto.get_ydata()[0], plain.get_ydata()[0]) == (190, 100)
+    assert "acceptance and the rates that follow from it mean nothing" in summary(frame)
+    assert "mean nothing" not in summary(frame.assign(spec_weights_origin="trained"))
