@@ -77,7 +77,7 @@ class Proposal(NamedTuple):
 
 class Drafts(NamedTuple):
     tokens: Int[Array, "spans length"]
-    count: Int[Array, " spans"] | None = None
+    counts: Int[Array, " spans"] | None = None
     """How many of each sequence's are meant. None is all."""
     proposal: Proposal | None = None
     """None for drafts that were copied or chosen by argmax."""

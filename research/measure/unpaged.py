@@ -33,7 +33,9 @@ class _Unpaged(Attention):
         q, pool = super().ingest(heads, norm, cache.pool, batch)
         return q, cache._replace(pool=pool)
 
-    def __call__(self, q: Array, cache: Any, batch: Batch, *, scale: float, window: int | None = None) -> Array:
+    def __call__(
+        self, q: Array, cache: Any, batch: Batch, *, scale: float, window: int | None = None, causal: bool = True
+    ) -> Array:
         return jax.nn.dot_product_attention(q, cache.keys, cache.values, scale=scale, implementation=library())
 
 

@@ -51,7 +51,7 @@ def propose(
         drafts, caches = _checked(drafter.name, drafter.draft(round, pool.caches), len(anchor), length)
         pool = pool._replace(caches=tuple(caches))
     known = (drafts.tokens >= 0) & (drafts.tokens < len(vocabulary.embedding.embedding))
-    count = leading(known) if drafts.count is None else jnp.clip(drafts.count, 0, leading(known))
+    count = leading(known) if drafts.counts is None else jnp.clip(drafts.counts, 0, leading(known))
     tokens = jnp.column_stack([anchor, jnp.where(known, drafts.tokens, 0)]).astype(jnp.int32)
     rows = jnp.minimum(spans.rows, count + 1).astype(jnp.int32)
     return batch._replace(tokens=tokens, spans=spans._replace(rows=rows)), drafts, pool
@@ -85,7 +85,7 @@ def observe(
 def _checked(name: str, result: object, spans: int, length: int) -> tuple[Drafts, tuple]:
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(drafts := result[0], Drafts)):
         raise InputError(f"the draft method of {name} must return (Drafts, pages), not a {type(result).__name__}")
-    shapes = {"tokens": (drafts.tokens, (spans, length)), "count": (drafts.count, (spans,))}
+    shapes = {"tokens": (drafts.tokens, (spans, length)), "counts": (drafts.counts, (spans,))}
     if drafts.proposal is not None:
         wanted = (spans, length, drafts.proposal.candidates.shape[-1])
         shapes |= {field: (value, wanted) for field, value in drafts.proposal._asdict().items()}

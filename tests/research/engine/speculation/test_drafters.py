@@ -101,7 +101,7 @@ def test_a_drafter_has_the_logits_of_an_uncached_run_after_chunks_rejections_and
 def test_ngram_copies_what_followed_the_best_match(history, drafts):
     tokens, position = jnp.array([history + [-1] * (16 - len(history))]), jnp.array([len(history) - 1])
     given, _ = NGram().draft(Round(4, tokens[:, position[0]], position, *[None] * 4, lambda: tokens, None), ())
-    assert given.tokens[0, : given.count[0]].tolist() == drafts
+    assert given.tokens[0, : given.counts[0]].tolist() == drafts
 
 
 @pytest.mark.parametrize("kind", KINDS)
