@@ -51,6 +51,14 @@ class Context(Protocol):
         ...
 
 
+def split_heads(config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None) -> tuple[Array, Array, Array]:
+    """Queries, keys and values, ready for attention."""
+    if not config.latent:
+        return heads.split(config.kv_heads, norm)
+    q, k = heads.split_latent(config.latent)
+    return q, k, k[..., : config.latent]
+
+
 @dataclass(frozen=True)
 class Cacheless:
     """Each span is a whole sequence. Differentiable, and it keeps no state."""
@@ -67,12 +75,8 @@ class Cacheless:
 
     def attend(
         self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: None
-    ) -> tuple[Queries, None]:
-        if config.latent:
-            q, k = heads.split_latent(config.latent)
-            v = k[..., : config.latent]
-        else:
-            q, k, v = heads.split(config.kv_heads, norm)
+    ) -> tuple[Queries, Any]:
+        q, k, v = split_heads(config, heads, norm)
         k, v = k.astype(jnp.float32), v.astype(jnp.float32)
 
         def column(query: Float[Array, "spans heads dim"], position: Int[Array, " spans"]) -> Array:

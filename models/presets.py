@@ -80,6 +80,9 @@ PRESETS = {
     "tiny_moe": Preset(_short(_qwen3_moe(2, 128, (4, 2, 64), MoeConfig(16, 2, 64), 256))),
     "tiny_hybrid": Preset(_short(_hybrid(4, 128, (4, 2, 64), GdnConfig(1, 2, 128, 128), FeedForwardConfig(256), 256))),
     "tiny_mla": Preset(_short(_glm(2, 128, _TINY_MLA, 256, MoeConfig(8, 2, 64), 256))),
+    "small_hybrid": Preset(
+        _short(_hybrid(12, 512, (4, 2, 128), GdnConfig(2, 4, 128, 128), FeedForwardConfig(1024), 256))
+    ),
     "smollm2_135m": Preset(
         _dense("llama", 30, 576, (9, 3, 64), 1536, 49152, Rope(1e5), 8192, tied=True),
         source="HuggingFaceTB/SmolLM2-135M-Instruct",

@@ -5,6 +5,7 @@ defaults:
 experiment: train
 
 batch: 8
+max_new_tokens: 128 # of each continuation that a drafter learns from
 data:
   window: 128
   windows: 32 # held out

@@ -39,7 +39,7 @@ class _Found(NamedTuple):
 def empty_drafter(kind: str, source: Source, target: str, config: ModelConfig, dtype: str) -> Drafter:
     """With shapes in place of arrays. It reads no weights and starts no backend, and refuses all that configs allow."""
     found = _find(kind, source, target, config, dtype)
-    return NGram() if found is None else _empty(found, dtype)
+    return NGram() if found is None else empty_of(found.shape, dtype, found.origin)
 
 
 def load_drafter(kind: str, source: Source, target: str, config: ModelConfig, dtype: str, seed: int = 0) -> Drafter:
@@ -47,7 +47,9 @@ def load_drafter(kind: str, source: Source, target: str, config: ModelConfig, dt
     found = _find(kind, source, target, config, dtype)
     if found is None:
         return NGram()
-    return found.read(_empty(found, dtype)) if found.read else random_drafter(found.shape, dtype, seed)
+    if found.read is None:
+        return random_drafter(found.shape, dtype, seed)
+    return found.read(empty_of(found.shape, dtype, found.origin))
 
 
 def new_shape(kind: str, target: ModelConfig) -> DrafterConfig:
@@ -59,15 +61,15 @@ def random_drafter(shape: DrafterConfig, dtype: str, seed: int) -> Mtp | DFlash:
     return _build(shape, dtype, nnx.Rngs(key), "random")
 
 
+def empty_of(shape: DrafterConfig, dtype: str, origin: str) -> Mtp | DFlash:
+    return nnx.eval_shape(lambda: _build(shape, dtype, nnx.Rngs(0), origin))
+
+
 def _build(shape: DrafterConfig, dtype: str, rngs: nnx.Rngs, origin: str) -> Mtp | DFlash:
     if isinstance(shape, DFlashConfig):
         return DFlash(shape, jnp.dtype(dtype), rngs, origin)
     assert isinstance(shape, MtpConfig)
     return Mtp(shape, jnp.dtype(dtype), rngs, origin)
-
-
-def _empty(found: _Found, dtype: str) -> Drafter:
-    return nnx.eval_shape(lambda: _build(found.shape, dtype, nnx.Rngs(0), found.origin))
 
 
 def _find(kind: str, source: Source, target: str, config: ModelConfig, dtype: str) -> _Found | None:

@@ -25,6 +25,11 @@ class Task:
     batch: Callable[[int], Any]
     """The batch that follows so many steps. It must depend on nothing else, so that a resumed run sees the same."""
     held_out_loss: Callable[[Weights], float]
+    prepare: Callable[[], None] = lambda: None
+    """Slow work on the data, done once the step is known to fit and the folder is claimed.
+
+    Before it, `batch` need only give the right shapes.
+    """
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Progress:
     """Of the last batch, if this call has run one."""
     held_out_loss: float | None = None
     """Only at a save."""
+    held_out_agreement: float | None = None
+    """Beside a drafter's held-out loss: how often its first draft is the target's likeliest token."""
 
 
 def train(
@@ -57,6 +64,7 @@ def train(
     store.saved_step()  # Refuses another run's folder before the wait for the compiler.
     update = compile_update(task.loss, recipe, weights, task.batch(0), budget)
     with store.claim() as first:
+        task.prepare()
         state = _start(weights, store, first)
         saved, seconds = first, 0.0
         progress = Progress(first, first, held_out_loss=task.held_out_loss(state.weights) if first else None)

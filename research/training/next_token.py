@@ -8,10 +8,10 @@ import optax
 from jaxtyping import Array, Float, Int
 
 from models import Decoder
-from models.context import Cacheless
 from models.decoder import Layer
 from models.feed_forwards import Chosen, Moe
 from pallas_kernels.matmul import XLA, Matmul
+from research.training.contexts import Whole
 
 
 def next_token_losses(
@@ -20,7 +20,7 @@ def next_token_losses(
     """Each window's mean cross-entropy over all its tokens but the first, and the mean MoE layer's imbalance."""
     x, imbalances = decoder.vocabulary.embed(ids[:, :-1]), []
     for layer in decoder.layers:
-        # The gradient runs each layer again, so it holds one layer's activations: for GDN, a matrix for each token.
+        # The gradient runs each layer again, so it holds only one layer's activations.
         x, imbalance = jax.checkpoint(_run)(layer, x)
         imbalances += imbalance
     entropy = optax.softmax_cross_entropy_with_integer_labels(decoder.vocabulary.logits(x), ids[:, 1:])
@@ -40,7 +40,7 @@ class _Watched(Matmul):
 
 def _run(layer: Layer, x: Float[Array, "spans width hidden"]) -> tuple[Array, list[Float[Array, ""]]]:
     matmul, moe = _Watched(XLA.route), layer.feed_forward
-    x, _ = layer(x, None, Cacheless(jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2]), matmul))
+    x, _ = layer(x, None, Whole.over(x, matmul))
     return x, [_imbalance(moe, *routed) for routed in matmul.routed] if isinstance(moe, Moe) else []
 
 

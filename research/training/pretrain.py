@@ -1,9 +1,8 @@
 """Pretraining: a model, a text and the next token's loss, given to the loop."""
 
 import dataclasses
-import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -15,9 +14,9 @@ from models import Decoder, load_config, load_model
 from models.stored_config import write_config
 from models.trained import Weights, empty_decoder, weights_of, with_weights
 from pallas_kernels.errors import InputError
-from research.engine.device import card_budget, claim_device
 from research.engine.sampling import require_count, require_seed
 from research.text import Text
+from research.training.inputs import sha256, token_ids, training_budget
 from research.training.loop import Progress, Task, train
 from research.training.next_token import next_token_losses
 from research.training.store import Store
@@ -52,22 +51,16 @@ def pretrain(
     config = load_config(source)
     if window > config.max_positions:
         raise InputError(f"data.window cannot be {window}; {source} serves 2 to {config.max_positions} positions")
-    budgets = [claim_device()] if memory is None else [card_budget(memory), claim_device()]
-    budget, shape = min(budgets, key=lambda budget: budget.usable), empty_decoder(config, jnp.float32)
+    budget, shape = training_budget(memory), empty_decoder(config, jnp.float32)
     require_room(weights_of(shape), budget)
 
     model = load_model(source, "float32", seed)
-    if model.tokenizer is None:
-        raise InputError(f"{source} has no tokenizer.json, so it cannot train on a text")
-    ids, weights = np.asarray(model.tokenizer.encode(text.content), np.int32), weights_of(model.decoder)
+    ids, weights = token_ids(model, text), weights_of(model.decoder)
     windows = Windows(ids, window, held_out_windows, batch, seed)
-    if ids.max() >= config.vocab:
-        raise InputError(f"the tokenizer of {source} gives token {ids.max()}, but the model has {config.vocab} tokens")
-    random = model.weights_origin == "random"
     run = {
-        "start": "random" if random else _sha256(weights[name] for name in sorted(weights)),
+        "start": "random" if model.weights_origin == "random" else sha256(weights),
         "data_sha256": text.sha256,
-        "tokens_sha256": _sha256([ids]),
+        "tokens_sha256": sha256({"ids": ids}),
         "seed": seed,
         "batch": batch,
         "window": window,
@@ -76,7 +69,7 @@ def pretrain(
         **dataclasses.asdict(recipe),
     }
     about = {"model": write_config(config), "eos_token_id": sorted(model.end_tokens)}
-    store = Store(Path(folder).expanduser(), about, run, model.tokenizer.files())
+    store = Store(Path(folder).expanduser(), about, run, model.tokenizer.files() if model.tokenizer else {})
     return train(_task(shape, windows, batch), weights, recipe, store, budget, save_every, report)
 
 
@@ -95,10 +88,3 @@ def _task(shape: Decoder, windows: Windows, batch: int) -> Task:
         return float(np.concatenate([score(weights, ids) for ids in batches])[:count].mean())
 
     return Task(loss, windows.batch, held_out_loss)
-
-
-def _sha256(arrays: Iterable[np.ndarray | Array]) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.asarray(array).tobytes())
-    return digest.hexdigest()

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from models.files import Files
@@ -72,6 +73,20 @@ class Store:
                     (self.folder / name).write_text(text, encoding="utf-8")
                     _flush(self.folder / name)
             yield step
+
+    def kept(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """An array that is made once in a run, and read back by every resume. The folder must be claimed."""
+        path, stamp = self.folder / name, {"run": json.dumps(self.run, sort_keys=True)}
+        with contextlib.suppress(SafetensorError, OSError), safe_open(path, framework="numpy") as file:
+            if file.metadata() == stamp:
+                return file.get_tensor("array")
+        if self.saved_step():
+            raise InputError(f"cannot resume: {str(path)!r} is missing, damaged or another run's; {_ELSEWHERE}")
+        array, draft = make(), self.folder / f".{name}.new"
+        save_file({"array": array}, draft, stamp)
+        _flush(draft)
+        draft.replace(path)
+        return array
 
     def save(self, step: int, state: State) -> None:
         target, host = self.folder / step_folder(step), jax.device_get(state)

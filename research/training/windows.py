@@ -27,7 +27,11 @@ class Windows:
         return self._training[[_order(self._seed, epoch, count)[place] for epoch, place in places]]
 
 
+def random_state(seed: int, *purpose: int) -> np.random.RandomState:
+    """NumPy keeps the stream of `RandomState`, unlike that of `Generator`, the same in all its versions."""
+    return np.random.RandomState([*divmod(seed, 2**32), *purpose])
+
+
 @functools.lru_cache(2)
 def _order(seed: int, epoch: int, count: int) -> Int[np.ndarray, " count"]:
-    # NumPy keeps the stream of `RandomState`, unlike that of `Generator`, the same in all its versions.
-    return np.random.RandomState([*divmod(seed, 2**32), epoch]).permutation(count)
+    return random_state(seed, epoch).permutation(count)
