@@ -4,6 +4,7 @@ import dataclasses
 
 from experiments.config import Config, describe_lengths
 from experiments.engines import describe, load_engine
+from pallas_kernels.errors import InputError
 from research import Engine
 from research.measure.roofline import roofline_fraction
 from research.measure.step import time_decode
@@ -14,6 +15,8 @@ from research.results import Row
 def run(config: Config) -> list[Row]:
     """Wall time of the whole model's decode step, with `batch` sequences of `context` tokens."""
     lengths = config.sequence_lengths()
+    if config.max_requests is not None and config.max_requests < len(lengths):
+        raise InputError(f"max_requests={config.max_requests} cannot run {len(lengths)} sequences in a step; unset it")
     return [measure(load_engine(config, lengths), lengths, config.seed)]
 
 

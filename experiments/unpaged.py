@@ -5,8 +5,9 @@ from typing import cast
 from experiments import decode
 from experiments.config import Config
 from experiments.engines import load_engine
+from models import load_config
 from pallas_kernels.errors import InputError
-from research.measure.unpaged import library, unpaged
+from research.measure.unpaged import library, unpaged, unpaged_layers
 from research.results import Row
 
 
@@ -17,6 +18,7 @@ def run(config: Config) -> list[Row]:
         raise InputError(f"experiment=unpaged times one sequence, not {len(lengths)}; give only `context`")
     if (name := config.cache.format.name) != "bf16":
         raise InputError(f"experiment=unpaged compares 16-bit caches, not {name}; choose cache=bf16")
+    unpaged_layers(config.model.name, load_config(config.model.name), *lengths)
     engine = load_engine(config, lengths)
     paged, baseline = (
         decode.measure(e, lengths, config.seed) for e in (engine, unpaged(engine, *lengths, config.seed))

@@ -116,6 +116,8 @@ def _rope(raw: Json, given: Json) -> Rope:
         if low > high:
             raise InputError(f"config.json: low_freq_factor={low} is above high_freq_factor={high}")
         return Rope(theta, Llama3Scaling(factor, original, low, high))
+    if theta == 1:
+        raise InputError("config.json: rope_theta=1 turns every pair alike, so YaRN has no frequencies to tell apart")
     low, high = number(given, "beta_slow", 1), number(given, "beta_fast", 32)
     gain = number(given, "attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     return Rope(theta, YarnScaling(factor, original, low, high, flag(given, "truncate", True)), gain)

@@ -274,11 +274,11 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         """Frees its pages at once. It keeps the tokens that it has; a finished request is left as it is."""
-        self._loop.cancel(request)
+        self._loop.cancel(_checked_request(request))
 
     def answer(self, request: Request) -> Answer:
         """What a request has said so far."""
-        ids, finish = list(request.ids), request.finish
+        ids, finish = list(_checked_request(request).ids), request.finish
         text = self.model.tokenizer.decode(ids[:-1] if finish == "end" else ids) if self.model.tokenizer else ""
         counts = request.cached_tokens, request.preemptions, list(request.rounds)
         return Answer(text, ids, list(request.prompt_ids), finish, *counts)
@@ -312,6 +312,12 @@ class Engine:
         if chat and prompt:  # The template writes its own start token.
             return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
         return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
+
+
+def _checked_request(request: object) -> Request:
+    if not isinstance(request, Request):
+        raise InputError(f"give a request that submit returned, not a value of type {type(request).__name__}")
+    return request
 
 
 def _is_list(value: object) -> TypeGuard[Iterable[Any]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Float
 
-from models.config import AttentionConfig
+from models.config import AttentionConfig, ModelConfig
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PageLayout
 from pallas_kernels.errors import InputError
 from research.engine import Engine
@@ -44,14 +44,21 @@ def library() -> Any:
     return "cudnn" if jax.default_backend() == "gpu" else "xla"
 
 
+def unpaged_layers(name: str, config: ModelConfig, context: int) -> list[AttentionConfig]:
+    """Refuses a model with a layer that is not full attention over `context` tokens."""
+    mixers = [layer.mixer for layer in config.layers]
+    full = [mixer for mixer in mixers if isinstance(mixer, AttentionConfig) and (mixer.window or context) >= context]
+    if len(full) < len(mixers):
+        raise InputError(f"the unpaged step has no GDN, MLA or sliding window, which {name} needs")
+    return full
+
+
 def unpaged(engine: Engine, context: int, seed: int = 0) -> Engine:
     """A copy to time on one sequence. Its attention reads `context` random tokens, so its answers mean nothing."""
     if library() == "cudnn" and engine.dtype != "bfloat16":
         raise InputError(f"cuDNN's attention takes no {engine.dtype}; choose model.dtype=bfloat16")
     held = []
-    for mixer in (layer.mixer for layer in engine.model.config.layers):
-        if not isinstance(mixer, AttentionConfig) or (mixer.window or context) < context:
-            raise InputError(f"the unpaged step has no GDN, MLA or sliding window, which {engine.model_name} needs")
+    for mixer in unpaged_layers(engine.model_name, engine.model.config, context):
         shape = (2, 1, context, mixer.kv_heads, mixer.head_dim)
         held.append(tuple(jax.random.normal(jax.random.key(seed), shape, engine.dtype)))
     inner = make_step([_Unpaged(engine.route)] * len(held), engine.model.end_tokens, engine.matmul)

@@ -107,11 +107,15 @@ def test_a_sweep_over_formats_and_page_sizes_writes_one_file(decodelab):
     assert list(rows["tokens_per_s"]) == pytest.approx(list(2e3 / rows["ms_per_step"]))
 
 
+def test_decode_refuses_a_batch_that_max_requests_would_cut(decodelab):
+    assert "max_requests=2 cannot run 3" in decodelab("experiment=decode", "batch=3", "max_requests=2").stderr
+
+
 def test_unpaged_times_both_steps_and_refuses_what_it_cannot_compare(decodelab):
     for wrong, cause in (
         ("batch=2", "one sequence, not 2"),
         ("cache=rot4", "choose cache=bf16"),
-        ("model=tiny_mla", "no GDN, MLA"),
+        ("model=glm47_flash", "no GDN, MLA"),
     ):
         assert cause in decodelab("experiment=unpaged", wrong).stderr
     paged, unpaged = decodelab("experiment=unpaged", "context=100").rows.to_dict("records")

@@ -74,6 +74,7 @@ def test_yarn_extends_the_context():
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_parameters": {"type": "yarn", "factor": 4, "rope_theta": 1}}, "rope_theta=1"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope'.*default, llama3, yarn"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale_all_dim": 0.7}}, "mscale_all_dim"),

@@ -78,6 +78,9 @@ def test_requests_join_and_leave_between_steps(tiny_engine):
     assert [engine.answer(first), engine.answer(late), streamed] == [expected[0], expected[2], expected[2].ids]
     assert [(r.ids, r.finish) for r in (dropped, never)] == [(expected[1].ids[:3], "cancelled"), ([], "cancelled")]
     assert engine.advance() == []
+    for method in (engine.cancel, engine.answer):
+        with pytest.raises(InputError, match="request that submit returned"):
+            method(expected[0])
 
 
 def test_a_dense_model_answers_alike_without_the_closing_call_and_one_request_at_a_time(tiny_engine):
