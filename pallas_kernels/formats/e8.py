@@ -10,6 +10,9 @@ from pallas_kernels.errors import InputError
 from pallas_kernels.formats.codec import Codec, Encoded, absmax, in_steps, stored_scale
 from pallas_kernels.formats.levels import Uniform
 
+_FAR = 2.0**24
+"""From here on, every float32 is a whole and even number."""
+
 
 def _nearest_d8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
     """The nearest whole numbers with an even sum."""
@@ -21,6 +24,8 @@ def _nearest_d8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
 
 
 def nearest_e8(y: Float32[Array, "... 8"]) -> Float32[Array, "... 8"]:
+    # Without a step in between, XLA fuses the product that made y into some uses of y - point and not into others.
+    y = jnp.minimum(y, _FAR)
     whole, half = _nearest_d8(y), _nearest_d8(y - 0.5) + 0.5
     whole_error, half_error = (((y - point) ** 2).sum(-1, keepdims=True) for point in (whole, half))
     return jnp.where(whole_error <= half_error, whole, half)

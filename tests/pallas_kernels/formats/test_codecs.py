@@ -85,6 +85,11 @@ def test_e8_finds_the_nearest_lattice_point():
     assert ((y - points) @ roots.T <= 1 + 1e-5).all()
 
 
+def test_e8_gives_the_same_codes_compiled_as_step_by_step():
+    codec, x = FORMATS["rk4v4_e8"].key, jnp.asarray(np.random.default_rng(0).standard_normal((48, 2, 64)), jnp.float32)
+    np.testing.assert_array_equal(jax.jit(codec.quantize)(x)[0], codec.quantize(x)[0])
+
+
 def test_e8_refuses_a_head_that_it_cannot_tile():
     with pytest.raises(InputError, match="multiple of 8"):
         E8().quantize(jnp.ones((1, 12)))
