@@ -158,7 +158,7 @@ def _speculation_lines(frame: pd.DataFrame, varying: list[str]) -> list[str]:
     if len(answered := frame.query("workload != 'filled'")):
         lines += [_table(answered, varying, _METRICS), ""]
     whole = frame.dropna(subset="plain_ms_per_step")
-    timed = ["timed_draft_len"] if "draft_len" in frame and "auto" in set(frame["draft_len"]) else []
+    timed = ["timed_draft_len"] if "timed_draft_len" in frame and "auto" in set(frame["draft_len"]) else []
     lines += [_table(whole, [name for name in varying if name != "task"] + timed, _ROUND_METRICS), ""]
     if "acceptance_by_position" in whole and len(set(frame["job"])) == 1:
         for workload, shares in whole[["workload", "acceptance_by_position"]].dropna().to_numpy():

@@ -69,7 +69,7 @@ def test_a_users_prompts_and_drafter_are_measured_against_plain_decoding(
     assert (whole["acceptance"], whole["tokens_per_round"], whole["acceptance_by_position"]) == (0, 1, "0.000 0.000")
     assert whole["speedup_over_plain"] == pytest.approx(whole["tokens_per_s"] / whole["plain_tokens_per_s"])
     assert whole["tokens_per_s"] != whole["plain_tokens_per_s"]
-    assert re.search(r"all +1x4-5 +2.00 +4.00 +2.00 +1.50 +0.50 +2.00x", run.stdout)
+    assert re.search(r"bf16 +1x4-5 +2.00 +4.00 +2.00 +1.50 +0.50 +2.00x", run.stdout)
     assert "projected" not in run.stdout
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels.errors import InputError
-from pallas_kernels.gdn import Gdn, GdnBatch, GdnShape, GdnState, GdnTiles, select_gdn
+from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnShape, GdnState, GdnTiles, select_gdn
 from pallas_kernels.gdn.conformance import random_inputs, random_params
 
 SMALL = GdnShape(1, 2, 8, 8)
@@ -20,7 +20,8 @@ def trace(gdn, spans, width, prefill, state_dtype="float32", dtype="bfloat16", s
 
     def operands():
         state, batch = GdnState.empty(gdn.shape, slots, state_dtype, dtype), [jnp.zeros(spans, jnp.int32)] * 3
-        return random_params(gdn.shape, dtype), random_inputs(gdn.shape, (spans, width), dtype), state, *batch
+        inputs = (jnp.tile(x, (spans, width, 1)) for x in random_inputs(gdn.shape, (1, 1), dtype))
+        return random_params(gdn.shape, dtype), GdnInputs(*inputs), state, *batch
 
     return jax.jit(call, donate_argnums=2).trace(*jax.eval_shape(operands))
 

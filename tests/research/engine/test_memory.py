@@ -111,7 +111,8 @@ def test_the_plan_counts_the_bytes_that_the_engine_allocates(tiny_engine):
 
     engine = tiny_engine.replace(cache="rk8v4")
     plan, state = engine.memory, engine.empty_state(3)
-    assert (plan.weights, 3 * plan.page_bytes, plan.states) == tuple(map(size, (engine.weights, *state)))
+    assert (plan.weights, 3 * plan.page_bytes, plan.states) == tuple(map(size, (engine.weights, *state[:2])))
+    assert state.progress is None
 
 
 @pytest.mark.parametrize(("spans", "width"), [(SLOTS, 1), (32, SPAN_ROWS)], ids=["decode", "prefill"])

@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels.errors import InputError
 from research import Engine
-from research.measure import step
+from research.measure import depth
 from research.measure.step import time_decode
 from research.measure.work import kv_bytes, weight_bytes
 
@@ -26,7 +26,7 @@ def test_compile_and_warm_up_stay_out_of_the_median(tiny_engine, monkeypatch):
         return outputs, state
 
     monkeypatch.setattr(engine, "step", slow_step)
-    monkeypatch.setattr(step, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(depth, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     timing = time_decode(engine, [100, 17], batch=2, steps=5, warmup=2)
     assert (timing.ms_per_step, timing.spread_ms, timing.compile_s) == pytest.approx((3, 2, 5))
     assert timing.tokens_per_s == pytest.approx(4 / 0.003)
