@@ -121,8 +121,14 @@ def edit_json():
 @pytest.fixture
 def quick_compiles():
     """Turns off most of XLA's optimizations, for a test that compiles much and runs little."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """The two kinds of program round differently, and JAX's caches do not tell them apart, so none may be left over."""
     import jax
 
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    flag, quick = "jax_disable_most_optimizations", "quick_compiles" in item.fixturenames
+    if jax.config.read(flag) != quick:
+        jax.config.update(flag, quick)
+        jax.clear_caches()

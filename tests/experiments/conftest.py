@@ -21,7 +21,7 @@ class Outcome:
 
 
 @pytest.fixture
-def decodelab(tmp_path, monkeypatch, capsys):
+def decodelab(tmp_path, monkeypatch, capsys, quick_compiles):
     """Runs the command in an empty folder, on the tiny preset and 64 tokens unless the arguments say otherwise."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runner, "use_compilation_cache", lambda: None)  # It would outlast the test.
