@@ -130,6 +130,10 @@ def share(step):
     return pairs + [(format, cases[(i + step) % 3]) for i, format in enumerate(OTHERS)]
 
 
+def and_exhaustively(usual, others):
+    return [*sorted(usual), *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in sorted(others - usual))]
+
+
 def build(format, case, **options):
     """Keys that grow along the sequence keep raising the largest score; values span three orders of magnitude."""
     rng = np.random.default_rng(0)
@@ -148,7 +152,7 @@ def build(format, case, **options):
 
 @pytest.mark.parametrize(
     ("format", "case"),
-    sorted({*share(0), *share(3), *share(7), ("bf16", "block-pieces"), ("bf16", "block-pieces-window")}),
+    and_exhaustively({*share(0), ("bf16", "block-pieces"), ("bf16", "block-pieces-window")}, {*share(3), *share(7)}),
 )
 def test_reference(format, case):
     problem = build(format, dataclasses.replace(EVERY_CASE[case], dtype="float32"))
@@ -180,7 +184,7 @@ def test_pages_past_32_bit_offsets(format, route):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
 @pytest.mark.parametrize(("format", "case"), share(0))
-def test_interpreted(format, case):
+def test_interpreted(format, case, quick_compiles):
     # The interpreter takes a tenth of a second for each query row and head, so it gets the longest and shortest spans.
     case = CASES[case]
     lengths = (*sorted(case.lengths)[:2], min(max(case.lengths), 700))
@@ -195,7 +199,7 @@ def test_interpreted(format, case):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
 @pytest.mark.parametrize(("format", "case"), [("rot4", "latent-runs"), ("bf16", "latent-pieces")])
-def test_latent_interpreted(format, case):
+def test_latent_interpreted(format, case, quick_compiles):
     problem = build(format, SMALL_LATENT_CASES[case])
     with interpreted():
         out = problem.run(Attention("hopper", Tiles(ctas=2, warpgroups=1, stages=2)))
@@ -203,7 +207,7 @@ def test_latent_interpreted(format, case):
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12) or on_hopper(), reason="the interpreter needs jax 0.12 and a CPU")
-def test_a_block_in_pieces_interpreted():
+def test_a_block_in_pieces_interpreted(quick_compiles):
     problem = build("bf16", dataclasses.replace(BLOCK_CASES["block-pieces-window"], lengths=(66,)))
     with interpreted():
         out = problem.run(Attention("hopper", Tiles(ctas=2, warpgroups=1, stages=2)))
@@ -214,11 +218,12 @@ def test_a_block_in_pieces_interpreted():
 @pytest.mark.parametrize(
     ("format", "case"),
     [
-        *sorted({*share(1), *share(5), *((name, "page-edges") for name in FORMATS), ("int8", "latent-verify3")}),
+        *and_exhaustively({*share(1), *((name, "page-edges") for name in FORMATS)}, set(share(5))),
+        ("int8", "latent-verify3"),
         ("bf16", "block-pieces-window"),
     ],
 )
-def test_lowers_for_cuda(format, case):
+def test_lowers_for_cuda(format, case, quick_compiles):
     problem, attention = build(format, EVERY_CASE[case]), Attention("hopper", EVERY_CASE[case].tiles)
     attend = jax.jit(functools.partial(attention, scale=problem.scale, window=problem.window, causal=problem.causal))
     text = attend.trace(problem.q, problem.cache, problem.batch).lower(lowering_platforms=("cuda",)).as_text()

@@ -62,7 +62,7 @@ class Watched(Drafter):
             ("dflash", "qwen3_moe"),
             ("dflash2", "qwen3_moe"),
         ],
-        *[("mtp_dense", "qwen3_5_text"), ("dflash", "qwen3_moe")],
+        ("mtp_dense", "qwen3_5_text"),
     ),
 )
 def test_a_drafter_has_the_logits_of_an_uncached_run_after_chunks_rejections_and_a_prompt_cache_hit(

@@ -195,7 +195,7 @@ def test_a_bad_drafter_is_refused_by_name(settings, message):
 
 
 def test_a_timed_round_verifies_and_accepts_every_draft_at_the_depth_asked(monkeypatch):
-    engine, calls = plain("hybrid")[0].replace(spec="ngram"), []
+    engine, calls = plain("dense")[0].replace(spec="ngram"), []
 
     def noting(program):
         def step(weights, state, batch):
