@@ -124,8 +124,21 @@ def replay() -> Table:
     return table
 
 
+_DRAFTING = {"tokens per round": "{tokens_per_round:.2f}", "repeated 4-grams": "{repeated_4grams:.0%}"}
+
+
+def ngram() -> Table:
+    return listing(records("ngram"), {"task": "`{task}`", "acceptance": "{acceptance:.0%}"} | _DRAFTING)
+
+
+def distilled() -> Table:
+    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("distilled")]
+    about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "temperature": "{temperature:g}"}
+    return listing(rows, about | {"first draft accepted": "{first:.0%}"} | _DRAFTING)
+
+
 TABLES: dict[str, Callable[[], Table]] = {
-    make.__name__: make for make in (decode, shapes, prefill, steps, mixed, capacity, quality, replay)
+    make.__name__: make for make in (decode, shapes, prefill, steps, mixed, capacity, quality, replay, ngram, distilled)
 }
 
 
