@@ -64,6 +64,12 @@ class Tokenizer:
             raise InputError(f"the text is not valid Unicode at character {error.start}; give it as UTF-8") from None
         return self.backend.encode(text, add_special_tokens=special_tokens).ids
 
+    def encode_prompt(self, text: str, chat: bool) -> list[int]:
+        """With `chat`, the text is a user's message for the chat template, which writes its own start token."""
+        if chat:
+            return self.encode(self.render_chat([{"role": "user", "content": text}]))
+        return self.encode(text, special_tokens=True)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Leaves out special tokens."""
         return self.backend.decode(list(ids))

@@ -309,9 +309,7 @@ class Engine:
             if chat:
                 raise InputError(f"{label} is not text, which chat=True needs")
             return prompt
-        if chat and prompt:  # The template writes its own start token.
-            return self.tokenizer.encode(self.tokenizer.render_chat([{"role": "user", "content": prompt}]))
-        return self.tokenizer.encode(prompt, special_tokens=True) if prompt else []
+        return self.tokenizer.encode_prompt(prompt, chat) if prompt else []
 
 
 def _checked_request(request: object) -> Request:

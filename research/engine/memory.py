@@ -13,7 +13,7 @@ from flax import nnx
 from models import Decoder, ModelConfig, load_config
 from models.config import FeedForwardConfig, GdnConfig, LayerConfig, MoeConfig
 from models.drafters import Drafter
-from models.model import DTYPES
+from models.model import require_dtype
 from pallas_kernels.attention import PageLayout
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat
@@ -144,8 +144,7 @@ def plan_pool(
 
 def resolve_dtype(dtype: str | None, budget: Budget) -> str:
     dtype = ("bfloat16" if budget.gpu else "float32") if dtype is None else dtype
-    if dtype not in DTYPES:
-        raise InputError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+    require_dtype(dtype)
     return dtype
 
 

@@ -51,8 +51,7 @@ class Paged:
     ) -> tuple[Queries, PagedCache]:
         assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
         q, cache = self.mixer.ingest(heads, norm, state, self.batch)
-        whole = {} if self.causal else {"causal": False}
-        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window, **whole), cache
+        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window, causal=self.causal), cache
 
     def append(
         self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache

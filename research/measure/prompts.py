@@ -42,8 +42,7 @@ class Task:
             return self.prompt
         if tokenizer is None:
             raise InputError(f"the model has no tokenizer.json, so it cannot read {self.name}; give token ids")
-        text = tokenizer.render_chat([{"role": "user", "content": self.prompt}]) if chat else self.prompt
-        return tuple(tokenizer.encode(text, special_tokens=not chat))  # A template writes its own start token.
+        return tuple(tokenizer.encode_prompt(self.prompt, chat))
 
 
 def builtin_tasks() -> list[Task]:

@@ -15,6 +15,7 @@ from models.drafters import Drafter, Drafts, Proposal, Round, Seen
 from models.drafters.interface import Pages
 from pallas_kernels.errors import InputError
 from research.engine import Engine
+from research.engine.batch import padded_spans
 from research.engine.sampling import SamplingRows, require_count
 from research.engine.scheduler import Plan
 from research.engine.settings import require_draft_len
@@ -70,7 +71,7 @@ def time_round(
             for span, own, length in zip(spans, tokens, lengths, strict=True)
         ]
         batch = pack_drafting(Plan(placed, rows, [], drafts=draft_len), table_pages)
-        count = 1 << (len(spans) - 1).bit_length()  # Wide spans are padded as a prompt's, which a round's are not.
+        count = padded_spans(len(spans), 1)  # Wide spans are padded as a prompt's, which a round's are not.
         return jax.tree.map(lambda x: x[:count], batch)
 
     engine.free_pool()

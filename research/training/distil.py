@@ -164,11 +164,9 @@ class _Lessons:
         return (loss := self._losses(weights, batch)[0].mean()), loss
 
     def held_out_loss(self, weights: Weights) -> float:
-        held_out, random = self._windows().held_out, random_state(self._seed, 2, 0)
-        count, tokens = held_out.shape
-        batches = np.resize(held_out, (-(-count // self._batch), self._batch, tokens))  # Repeats fill the last one.
+        batches, random = self._windows().held_out_batches(), random_state(self._seed, 2, 0)
         scores = [np.asarray(self._score(weights, (self._frozen, self._rounds(ids, random)))) for ids in batches]
-        loss, self.agreement = np.hstack(scores)[:, :count].mean(axis=1).tolist()
+        loss, self.agreement = np.hstack(scores)[:, : self._continuations.held_out].mean(axis=1).tolist()
         return loss
 
     def _windows(self) -> Windows:

@@ -70,10 +70,10 @@ def pretrain(
     }
     about = {"model": write_config(config), "eos_token_id": sorted(model.end_tokens)}
     store = Store(Path(folder).expanduser(), about, run, model.tokenizer.files() if model.tokenizer else {})
-    return train(_task(shape, windows, batch), weights, recipe, store, budget, save_every, report)
+    return train(_task(shape, windows), weights, recipe, store, budget, save_every, report)
 
 
-def _task(shape: Decoder, windows: Windows, batch: int) -> Task:
+def _task(shape: Decoder, windows: Windows) -> Task:
     def loss(weights: Weights, ids: Int[Array, "batch window"]) -> tuple[Float[Array, ""], Float[Array, ""]]:
         entropy, imbalance = next_token_losses(with_weights(shape, weights), ids)
         return entropy.mean() + _BALANCE_WEIGHT * imbalance, entropy.mean()
@@ -83,8 +83,7 @@ def _task(shape: Decoder, windows: Windows, batch: int) -> Task:
         return next_token_losses(with_weights(shape, weights), ids)[0]
 
     def held_out_loss(weights: Weights) -> float:
-        count, window = windows.held_out.shape
-        batches = np.resize(windows.held_out, (-(-count // batch), batch, window))  # Repeats fill the last one.
-        return float(np.concatenate([score(weights, ids) for ids in batches])[:count].mean())
+        scores = [score(weights, ids) for ids in windows.held_out_batches()]
+        return float(np.concatenate(scores)[: len(windows.held_out)].mean())
 
     return Task(loss, windows.batch, held_out_loss)

@@ -26,6 +26,11 @@ class Windows:
         places = (divmod(index, count) for index in range(step * self._batch, (step + 1) * self._batch))
         return self._training[[_order(self._seed, epoch, count)[place] for epoch, place in places]]
 
+    def held_out_batches(self) -> Int[np.ndarray, "batches batch window"]:
+        """Repeats fill the last one, so only the first `len(held_out)` scores count."""
+        count, window = self.held_out.shape
+        return np.resize(self.held_out, (-(-count // self._batch), self._batch, window))
+
 
 def random_state(seed: int, *purpose: int) -> np.random.RandomState:
     """NumPy keeps the stream of `RandomState`, unlike that of `Generator`, the same in all its versions."""
