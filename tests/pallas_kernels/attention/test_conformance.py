@@ -20,6 +20,7 @@ from pallas_kernels.formats.clipped import Clipped
 from pallas_kernels.formats.floats import Fp8
 from pallas_kernels.mosaic.inline import interpreted
 from pallas_kernels.routes import on_hopper
+from tests.grids import some
 
 REFERENCE_TOLERANCE = 1e-5
 KERNEL_TOLERANCE = 5e-3  # rounding the weights and the output to bfloat16 costs about 2.4e-3
@@ -131,7 +132,7 @@ def share(step):
 
 
 def and_exhaustively(usual, others):
-    return [*sorted(usual), *(pytest.param(*pair, marks=pytest.mark.exhaustive) for pair in sorted(others - usual))]
+    return some(sorted(usual | others), *usual)
 
 
 def build(format, case, **options):

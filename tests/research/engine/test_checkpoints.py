@@ -10,6 +10,7 @@ from research.engine import scheduler
 from research.engine.batch import NO_SLOT
 from research.engine.request import Request
 from research.engine.scheduler import Hybrid, Scheduler
+from tests.research.engine.toy import maybe_cancel
 
 PAGE = 4
 
@@ -102,10 +103,7 @@ def test_arrivals_cancellations_and_evictions_change_no_answer(monkeypatch):
                 prompt = [*earlier, *rng.integers(3, size=rng.integers(not earlier, 9)).tolist()][: toy.pages * PAGE]
                 requests.append(Request(prompt, min(int(rng.integers(1, 30)), toy.pages * PAGE - len(prompt) + 1)))
                 toy.scheduler.add(requests[-1])
-            if rng.random() < 0.05 and (live := [request for request in requests if not request.finish]):
-                request = live[rng.integers(len(live))]
-                request.cancelled = True
-                toy.scheduler.remove(request)
+            maybe_cancel(rng, requests, toy.scheduler)
             toy.advance()
         toy.run()
         for request in requests:

@@ -1,6 +1,5 @@
 """The scheduler against a toy device, whose next token is a checksum of what the sequence's pages hold."""
 
-import zlib
 from collections import Counter, deque
 
 import numpy as np
@@ -11,19 +10,7 @@ from research.engine.pages import pages_for
 from research.engine.request import Request
 from research.engine.scheduler import Scheduler
 from research.measure.trace import builtin_trace, reserved_tokens
-
-PAGE, END = 4, 0
-
-
-def next_token(context):
-    return zlib.crc32(bytes(context)) % 23
-
-
-def alone(request):
-    ids = []
-    while len(ids) < request.max_new_tokens and not request.end_tokens & set(ids):
-        ids.append(next_token([*request.prompt_ids, *ids]))
-    return ids
+from tests.research.engine.toy import END, PAGE, alone, maybe_cancel, next_token, random_request
 
 
 class Toy:
@@ -77,17 +64,11 @@ def test_arrivals_and_cancellations_in_a_tiny_pool_leak_no_page_and_change_no_an
         )
         requests = []
         for _ in range(120):
-            if rng.random() < 0.2:  # Most prompts continue the start of an earlier prompt or answer.
-                earlier = requests[rng.integers(len(requests))].tokens(0, rng.integers(60)) if requests else []
-                prompt = [*earlier, *rng.integers(3, size=rng.integers(1, 9)).tolist()][: toy.pages * PAGE]
-                limit = min(int(rng.integers(1, 30)), toy.pages * PAGE - len(prompt) + 1)
-                requests.append(Request(prompt, limit, end_tokens=frozenset([END] * int(rng.integers(2)))))
+            if rng.random() < 0.2:
+                requests.append(random_request(rng, requests, toy.pages, 30))
                 toy.scheduler.add(requests[-1])
-            if rng.random() < 0.05 and (live := [request for request in requests if not request.finish]):
-                request = live[rng.integers(len(live))]
-                seen["cancelled running" if request in toy.scheduler.seats else "cancelled waiting"] += 1
-                request.cancelled = True
-                toy.scheduler.remove(request)
+            if state := maybe_cancel(rng, requests, toy.scheduler):
+                seen[f"cancelled {state}"] += 1
             toy.advance()
         toy.run()
         for request in requests:

@@ -8,8 +8,9 @@ from models.drafters.load import load_drafter
 from pallas_kernels.errors import InputError
 from research.text import Text
 from research.training import Continuations, Recipe, distil
+from tests.grids import some
 from tests.models.plain_drafting import drafted
-from tests.research.engine.speculation.helpers import GOLDEN, some
+from tests.research.engine.speculation.helpers import GOLDEN
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -10,8 +10,8 @@ from models import load_model
 from models.drafters.load import load_drafter
 from research.training.contexts import Whole
 from research.training.draft_loss import Rounds, draft_losses, draft_scores
+from tests.grids import some
 from tests.models.plain_drafting import drafted
-from tests.research.engine.speculation.helpers import some
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

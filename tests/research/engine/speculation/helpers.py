@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from flax import nnx
 
 from models.drafters import Drafter, Drafts
@@ -48,8 +47,3 @@ class Oracle(Drafter):
 
 
 WRONG = (17, 19, 22, 26, 31, 42, 43, 46, 50, 70)
-
-
-def some(cases, *usual):
-    """Parameters of which all but the `usual` ones are opt-in: each compiles a model again."""
-    return [pytest.param(*case, marks=() if case in usual else pytest.mark.exhaustive) for case in cases]

@@ -11,8 +11,9 @@ from models.drafters import Drafter, Round
 from models.drafters.load import load_drafter, new_shape, random_drafter
 from models.drafters.ngram import NGram
 from research import Engine, plan_memory
+from tests.grids import some
 from tests.models.plain_drafting import drafted
-from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain, some
+from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain
 
 KINDS = ("ngram", "mtp", "dflash", "dflash2")
 

@@ -19,7 +19,8 @@ from research.engine.speculation.step import DraftingStep
 from research.engine.states import empty_pool
 from research.engine.step import Flat, State
 from research.measure.quality import hidden_states
-from tests.research.engine.speculation.helpers import PROMPTS, WRONG, Oracle, some
+from tests.grids import some
+from tests.research.engine.speculation.helpers import PROMPTS, WRONG, Oracle
 from tests.research.engine.test_gpu_step import Untiled, shapes_of
 
 

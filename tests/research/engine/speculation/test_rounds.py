@@ -17,7 +17,8 @@ from pallas_kernels.gdn import GdnState
 from research import Engine
 from research.engine.speculation.accept import judge
 from research.measure.round import time_round
-from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain, some
+from tests.grids import some
+from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain
 
 
 @pytest.mark.parametrize(

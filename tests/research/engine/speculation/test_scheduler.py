@@ -1,28 +1,14 @@
 """The scheduler of rounds against a toy device, whose pages hold each token with the one that follows it."""
 
-import zlib
 from collections import Counter
 
 import numpy as np
 
 from research.engine.batch import LATEST_UNLESS_END, NO_SLOT
-from research.engine.request import Request
 from research.engine.speculation.batch import REACHED
 from research.engine.speculation.length import DraftLength
 from research.engine.speculation.scheduler import RoundScheduler
-
-PAGE, END = 4, 0
-
-
-def next_token(context):
-    return zlib.crc32(bytes(context)) % 23
-
-
-def alone(request):
-    ids = []
-    while len(ids) < request.max_new_tokens and not request.end_tokens & set(ids):
-        ids.append(next_token([*request.prompt_ids, *ids]))
-    return ids
+from tests.research.engine.toy import END, PAGE, alone, maybe_cancel, next_token, random_request
 
 
 class Fickle(DraftLength):
@@ -83,16 +69,10 @@ def test_arrivals_and_cancellations_in_a_tiny_pool_leak_no_page_and_change_no_an
         rng, requests = np.random.default_rng(seed), []
         toy = Toy(rng, int(rng.integers(4, 40)), closing_call=seed % 4 > 0)
         for _ in range(80):
-            if rng.random() < 0.3:  # Most prompts continue the start of an earlier prompt or answer.
-                earlier = requests[rng.integers(len(requests))].tokens(0, rng.integers(60)) if requests else []
-                prompt = [*earlier, *rng.integers(3, size=rng.integers(1, 9)).tolist()][: toy.pages * PAGE]
-                limit = min(int(rng.integers(1, 60)), toy.pages * PAGE - len(prompt) + 1)
-                requests.append(Request(prompt, limit, end_tokens=frozenset([END] * int(rng.integers(2)))))
+            if rng.random() < 0.3:
+                requests.append(random_request(rng, requests, toy.pages, 60))
                 toy.scheduler.add(requests[-1])
-            if rng.random() < 0.05 and (live := [request for request in requests if not request.finish]):
-                request = live[rng.integers(len(live))]
-                request.cancelled = True
-                toy.scheduler.remove(request)
+            maybe_cancel(rng, requests, toy.scheduler)
             toy.advance()
         while toy.scheduler.waiting or toy.scheduler.seats:
             toy.advance()
