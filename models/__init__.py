@@ -1,5 +1,6 @@
 """Decoder-only language models in Flax NNX, from checkpoints or with random weights."""
 
+from models import flax_repair  # noqa: F401
 from models.config import ModelConfig
 from models.decoder import Decoder
 from models.model import Model, load_config, load_model
