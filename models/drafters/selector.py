@@ -14,6 +14,8 @@ from models.drafters.config import DFlash2Config
 from models.drafters.interface import Drafts, Proposal, Round
 from pallas_kernels.matmul import Matmul
 
+_FUSED_ROWS = 8  # XLA's GPU compiler takes time exponential in the length of a fused chain of lookups.
+
 
 class Selector(nnx.Module):
     def __init__(self, config: DFlash2Config, build: Builder) -> None:
@@ -62,6 +64,8 @@ def _walk(choices: Int[Array, "spans length previous"]) -> Int[Array, "spans len
     """Which candidate each row takes, after a 0 for the anchor. `choices` has its choice after each predecessor."""
     path = [jnp.zeros(len(choices), choices.dtype)]
     for row in range(choices.shape[1]):
+        if row and row % _FUSED_ROWS == 0:
+            path = lax.optimization_barrier(path)
         path.append(_pick(choices[:, row], path[-1]))
     return jnp.stack(path, axis=1)
 
