@@ -32,6 +32,7 @@ from pallas_kernels.mosaic.inline import (
     shared_address,
     thread_field,
 )
+from pallas_kernels.mosaic.streams import leader
 from pallas_kernels.mosaic.target import HOPPER, Target
 
 _EVICT_FIRST = 0x12F0000000000000  # L2 policy: each byte is read once
@@ -57,7 +58,7 @@ class Ring(NamedTuple):
     def open(self) -> None:
         def emit(barrier: ir.Value) -> None:
             ptx = f"mbarrier.init.shared.b64 [$0], {1 if self.target.bulk else 128};"
-            mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=_leader())
+            mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=leader())
 
         for stage in range(self.stages):
             inline(emit, lambda _: None, [REF])(self.barriers.at[self.warpgroup * self.stages + stage])
@@ -77,7 +78,7 @@ class Ring(NamedTuple):
 
         def in_bulk(pool: ir.Value, slot: ir.Value, barrier: ir.Value, sources: mgpu.FragmentedArray) -> None:
             ptx = f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size * self.copies};"
-            mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=_leader())
+            mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=leader())
             i64, elected = ir.IntegerType.get_signless(64), mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP)
             for turn, source in enumerate(elements(sources)):
                 copy = arith.addi(thread_field(5, 2), i32(4 * turn))
@@ -136,7 +137,3 @@ def _copy_by_warp(source: ir.Value, target: ir.Value, size: int) -> None:
     for at in range(0, size, 512):
         inside = arith.cmpi(arith.CmpIPredicate.ult, own, i32(size - at)) if size - at < 512 else None
         mgpu.utils.inline_ptx(f"cp.async.cg.shared.global [$0+{at}], [$1+{at}], 16;", *addresses, predicate=inside)
-
-
-def _leader() -> ir.Value:
-    return arith.cmpi(arith.CmpIPredicate.eq, thread_field(0, 7), i32(0))

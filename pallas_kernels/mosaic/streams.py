@@ -1,6 +1,6 @@
 """Contiguous tiles of global memory that a kernel reads or writes once, through registers or by bulk copies.
 
-A bulk copy here needs no tensor map.
+A bulk copy here needs no tensor map, and its lines are the first to leave L2.
 """
 
 import math
@@ -29,6 +29,8 @@ from pallas_kernels.mosaic.inline import (
     thread_field,
     tile,
 )
+
+_EVICT_FIRST = "0x12F0000000000000"  # What `createpolicy` gives for that priority on all lines.
 
 
 def load(ref: Ref, layout: Layout, where: Bool[Array, ""]) -> Shaped[Array, "rows columns"]:
@@ -82,7 +84,8 @@ def copy_in(source: Ref, target: Ref, barrier: Ref) -> None:
     def emit(source: ir.Value, target: ir.Value, barrier: ir.Value) -> None:
         ptx = f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};"
         mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=leader())
-        ptx = f"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {size}, [$2];"
+        kind = "shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        ptx = f"cp.async.bulk.{kind} [$0], [$1], {size}, [$2], {_EVICT_FIRST};"
         addresses = shared_address(target), global_address(source, i32(0)), shared_address(barrier)
         mgpu.utils.inline_ptx(ptx, *addresses, predicate=leader())
 
@@ -102,7 +105,7 @@ def copy_out(source: Ref, target: Ref) -> None:
     size = math.prod(source.shape) * source.dtype.itemsize
 
     def emit(source: ir.Value, target: ir.Value) -> None:
-        ptx = f"cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], {size};"
+        ptx = f"cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [$0], [$1], {size}, {_EVICT_FIRST};"
         mgpu.utils.inline_ptx(ptx, global_address(target, i32(0)), shared_address(source), predicate=leader())
 
     plgpu.commit_smem()

@@ -14,10 +14,20 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.mosaic.accumulators import LAYOUT
-from pallas_kernels.mosaic.inline import Ref, elements, from_elements, i32, inline, shared_address, tile
+from pallas_kernels.mosaic.inline import (
+    SCALAR,
+    Ref,
+    elements,
+    from_elements,
+    i32,
+    inline,
+    shared_address,
+    thread_field,
+    tile,
+)
 
 _TILE_BYTES = 128
 
@@ -44,6 +54,29 @@ def store(matrix: Ref, values: Float[Array, "64 dim"]) -> None:
         matrix[...] = values
 
     inline(emit, twin, [plgpu.RefType(_tiled(8, 8)), LAYOUT])(matrix, values)
+
+
+def clear_from(block: Ref, row: Int32[Array, ""]) -> None:
+    """Zeroes a block's rows from this one on. A `commit_smem` must come before a product reads them."""
+    records, strips, _ = block.shape
+
+    def emit(block: ir.Value, row: mgpu.FragmentedArray) -> None:
+        for first in range(0, 16 * records * strips, 128):
+            unit = arith.addi(thread_field(0, 7), i32(first))  # of 16 bytes: one row of one tile
+            own = arith.addi(arith.muli(arith.divui(unit, i32(8 * strips)), i32(8)), thread_field(0, 3))
+            inside = arith.cmpi(arith.CmpIPredicate.slt, own, i32(16 * records))
+            mgpu.utils.inline_ptx(
+                "st.shared.v4.b32 [$0], {$1,$1,$1,$1};",
+                arith.addi(shared_address(block), arith.muli(unit, i32(16))),
+                i32(0),
+                predicate=arith.andi(inside, arith.cmpi(arith.CmpIPredicate.sge, own, *elements(row))),
+            )
+
+    def twin(block: Ref, row: Array) -> None:
+        rows = 16 * jnp.arange(records)[:, None, None] + jnp.arange(128) // 8
+        block[...] = jnp.where(rows < row, block[...], 0)
+
+    inline(emit, twin, [block_type(block), SCALAR])(block, row)
 
 
 def start_scores(matrix: Ref, block: Ref) -> Float32[Array, "64 rows"]:
