@@ -21,11 +21,12 @@ def mix_experts(
 ) -> Float[Array, "rows hidden"]:
     """Each row's sum, over its chosen experts, of `weight * down(silu(gate(x)) * up(x))`. Differentiable.
 
-    The choices are grouped by expert into blocks of one fixed shape, and a row adds its results in the order in which
-    it chose. So an expert that no row chose is never read, and a row's bits do not depend on the other rows.
+    The choices are grouped by expert into blocks of one shape, and a row adds its results in the order in which
+    it chose. So an expert that no row chose is never read, and a row's bits do not depend on what other rows hold.
     """
     (rows, top), experts = chosen.shape, len(gate_up)
-    seats, seated, owners = seat(chosen, experts)
+    size = 4 * BLOCK if chosen.size >= 4 * BLOCK * experts else BLOCK  # Each block copies its expert.
+    seats, seated, owners = seat(chosen, experts, size)
     blocks = len(owners)
 
     def product(x: Array, matrices: Matrices, expert: Array) -> Array:
@@ -41,9 +42,9 @@ def mix_experts(
 
     @jax.checkpoint  # A gradient would otherwise keep a copy of an expert for each block.
     def block(pair: tuple[Array, Array]) -> Float32[Array, "block hidden"]:
-        return lax.cond(pair[0] < experts, run, lambda *_: jnp.zeros((BLOCK, x.shape[1]), jnp.float32), *pair)
+        return lax.cond(pair[0] < experts, run, lambda *_: jnp.zeros((size, x.shape[1]), jnp.float32), *pair)
 
-    results = lax.map(block, (owners, seated.reshape(blocks, BLOCK))).reshape(blocks * BLOCK, -1)
+    results = lax.map(block, (owners, seated.reshape(blocks, size))).reshape(blocks * size, -1)
     return (results[seats].reshape(rows, top, -1) * weights[..., None]).sum(axis=1).astype(x.dtype)
 
 
@@ -64,18 +65,20 @@ def project_experts(
 
 
 def seat(
-    chosen: Int[Array, "rows top"], experts: int
+    chosen: Int[Array, "rows top"], experts: int, size: int = BLOCK
 ) -> tuple[Int[Array, " choices"], Int[Array, " seats"], Int[Array, " blocks"]]:
     """Each choice's seat, each seat's row, and each block's expert, which is `experts` for a block not in use."""
-    blocks = min(chosen.size, chosen.size // BLOCK + experts)
-    seats, ends = _seats(chosen.ravel(), experts)
-    seated = jnp.zeros(blocks * BLOCK, jnp.int32).at[seats].set(jnp.arange(chosen.size) // chosen.shape[1])
+    blocks = min(chosen.size, chosen.size // size + experts)
+    seats, ends = _seats(chosen.ravel(), experts, size)
+    seated = jnp.zeros(blocks * size, jnp.int32).at[seats].set(jnp.arange(chosen.size) // chosen.shape[1])
     return seats, seated, (jnp.arange(blocks)[:, None] >= ends).sum(axis=1)
 
 
-def _seats(choices: Int[Array, " choices"], experts: int) -> tuple[Int[Array, " choices"], Int[Array, " experts"]]:
+def _seats(
+    choices: Int[Array, " choices"], experts: int, size: int
+) -> tuple[Int[Array, " choices"], Int[Array, " experts"]]:
     """Each choice's row in the run of all blocks, and the block at which each expert's blocks end."""
     ranks = jnp.cumsum(choices[:, None] == jnp.arange(experts), axis=0)
-    blocks = -(-ranks[-1] // BLOCK)
+    blocks = -(-ranks[-1] // size)
     ends = jnp.cumsum(blocks)
-    return (ends - blocks)[choices] * BLOCK + ranks[jnp.arange(len(choices)), choices] - 1, ends
+    return (ends - blocks)[choices] * size + ranks[jnp.arange(len(choices)), choices] - 1, ends

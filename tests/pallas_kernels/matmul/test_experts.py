@@ -23,7 +23,7 @@ def exact(x, gate_up, down, chosen, weights):
     return np.einsum("rt,rtw,rthw->rh", weights, gate / (1 + np.exp(-gate)) * up, down[chosen])
 
 
-@pytest.mark.parametrize(("rows", "among"), [(1, 8), (16, 8), (16, 3), (49, 8), (49, 4), (49, 3)])
+@pytest.mark.parametrize(("rows", "among"), [(1, 8), (16, 8), (16, 3), (49, 8), (49, 4), (49, 3), (200, 8), (200, 4)])
 def test_no_choice_is_dropped_and_no_other_expert_is_read(rows, among):
     x, gate_up, down, chosen, weights = operands(rows, among)
     unused = np.setdiff1d(np.arange(EXPERTS), chosen)
