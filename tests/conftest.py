@@ -1,20 +1,26 @@
 """Fixtures that several folders of tests share. None needs the network."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
+import models  # noqa: F401  (before a test imports Flax)
 from tests.signs import checked_signs
 
 # The interpreter's warpgroups wait for each other on XLA's CPU threads, and a small machine has too few.
 os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 6)))
+
+# On a GPU, XLA would spend minutes on timing variants of the programs that build a test's inputs.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 os.environ["XDG_DATA_HOME"] = os.devnull  # No test finds the user's device profile.
 
@@ -136,18 +142,26 @@ def quick_compiles():
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled_once(tmp_path_factory):
-    """Many tests compile the same small programs, and the command empties JAX's caches after each job."""
-    import jax
+    """Many tests compile the same small programs, and the command empties JAX's caches after each job.
 
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    All workers share one folder, and so do the processes that tests start.
+    """
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    for name, value in {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+def pytest_collection_finish():
+    """The command collects garbage after each job, which would walk every module and every test each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """The two kinds of program round differently, and JAX's caches do not tell them apart, so none may be left over."""
-    import jax
-
     flag, quick = "jax_disable_most_optimizations", "quick_compiles" in item.fixturenames
     if jax.config.read(flag) != quick:
         jax.config.update(flag, quick)

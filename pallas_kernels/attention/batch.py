@@ -23,6 +23,8 @@ class Batch(NamedTuple):
     tables: Int32[Array, "spans pages"]
     starts: Int32[Array, " spans"]
     rows: Int32[Array, " spans"]
+    slots: Int32[Array, " spans"] | None = None
+    """Where each span's sequence has its 16-bit tokens, if the format keeps any."""
 
 
 def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: Batch, causal: bool = True) -> Rows:
@@ -37,6 +39,7 @@ def at_width(width: int, attend: Callable[[Rows, Batch], Rows], q: Rows, batch: 
         ahead = width * jnp.arange(pieces)
         starts = batch.starts[:, None] + ahead
         rows = jnp.clip(batch.rows[:, None] - ahead, 0, width if causal else given)
-        batch = Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel())
+        slots = None if batch.slots is None else jnp.repeat(batch.slots, pieces)
+        batch = Batch(jnp.repeat(batch.tables, pieces, axis=0), starts.ravel(), rows.ravel(), slots)
     out = attend(q, batch)
     return out.reshape(spans, pieces * width, *out.shape[2:])[:, :given]

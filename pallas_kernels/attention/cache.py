@@ -15,6 +15,7 @@ A latent layout has the same records. Its value side is the latent, and its key 
 
 import dataclasses
 import functools
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -23,9 +24,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Float32, Int32, PRNGKeyArray, UInt16
 
-from pallas_kernels.attention.batch import Batch
+from pallas_kernels.attention import kept
+from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch
+from pallas_kernels.attention.kept import Kept
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, Codec, packing
+from pallas_kernels.formats.kivi import PerChannel
 from pallas_kernels.formats.packing import STRIP
 
 RECORD = 16
@@ -88,6 +92,22 @@ class PageLayout:
             raise InputError(f"a key of {self.head_dim} has no latent of {self.latent}; give 1 to {self.head_dim - 1}")
         if self.latent and self.kv_heads != 1:
             raise InputError(f"a latent cache has 1 KV head, not {self.kv_heads}")
+        if self.latent and self.slot_bytes:
+            raise InputError(
+                f"a latent (MLA) cache keeps no tokens in 16 bits, as {self.format.name} asks; give sink=0 and recent=0"
+            )
+        self._check_token_groups()
+
+    def _check_token_groups(self) -> None:
+        name, key = self.format.name, self.format.key
+        if isinstance(self.format.value, PerChannel):
+            raise InputError(f"{name} cannot group values by channel; give them MinMax, and PerChannel only to keys")
+        if not isinstance(key, PerChannel):
+            return
+        if self.format.recent < (size := key.group_size(self.head_dim)):
+            raise InputError(f"{name} quantizes {size} keys at a time, so it needs recent={size} or more")
+        if self.page_size % size:
+            raise InputError(f"{name} quantizes {size} keys at a time; choose a page size that is a multiple of that")
 
     @property
     def value_dim(self) -> int:
@@ -106,6 +126,19 @@ class PageLayout:
     @property
     def page_bytes(self) -> int:
         return self.page_size * self.token_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        """The 16-bit tokens that a sequence has beside its pages."""
+        return 2 * math.prod(self.kept_shape(1))
+
+    def bytes_read(self, length: int, rows: int = 1, window: int | None = None) -> int:
+        """By a sequence's last rows. A token that some see packed and some in 16 bits counts in both forms."""
+        sink, recent = min(self.format.sink, length), self.format.recent
+        oldest = max(length - rows + 1 - (window or length), 0)
+        packed = max(length - recent - max(oldest, sink), 0) if not window or window > recent else 0
+        newest = length - max(length - rows + 1 - recent, oldest, sink) if recent else 0
+        return packed * self.token_bytes + (max(sink - oldest, 0) + newest) * 4 * self.kv_heads * self.head_dim
 
     @property
     def sides(self) -> tuple[Side, Side]:
@@ -128,6 +161,9 @@ class PageLayout:
     def pool_shape(self, pages: int) -> tuple[int, int, int, int]:
         return pages, self.kv_heads, self.page_size // RECORD, self.record_words
 
+    def kept_shape(self, slots: int, width: int = VERIFY_WIDTH) -> tuple[int, int, int, int, int]:
+        return slots, kept.cell_count(self.format, width), 2, self.kv_heads, self.head_dim
+
     def offsets(self) -> Int32[np.ndarray, "16 words"]:
         return np.concatenate([side.offsets() for side in self.sides], axis=1)
 
@@ -145,15 +181,26 @@ class PageLayout:
 class PagedCache:
     words: UInt16[Array, "pages kv_heads records record_words"]
     layout: PageLayout = dataclasses.field(metadata={"static": True})
+    kept: Kept | None = None
+    """For a format with `sink` or `recent` tokens."""
 
     @classmethod
-    def empty(cls, layout: PageLayout, pages: int) -> Self:
-        return cls(jnp.zeros(layout.pool_shape(pages), jnp.uint16), layout)
+    def empty(cls, layout: PageLayout, pages: int, slots: int = 1) -> Self:
+        """`slots` is how many sequences can keep tokens in 16 bits."""
+        own = Kept(jnp.zeros(layout.kept_shape(slots), jnp.uint16), layout.format) if layout.slot_bytes else None
+        return cls(jnp.zeros(layout.pool_shape(pages), jnp.uint16), layout, own)
 
     @classmethod
-    def random(cls, layout: PageLayout, pages: int, key: PRNGKeyArray) -> Self:
-        """Every slot holds an encoded standard normal key and value."""
-        return cls(_random_words(layout, pages, key), layout)
+    def random(cls, layout: PageLayout, pages: int, key: PRNGKeyArray, slots: int = 1, width: int = 1) -> Self:
+        """Every place holds an encoded standard normal key and value, for spans of up to `width` rows to read."""
+        shape, own = layout.kept_shape(slots, max(width, VERIFY_WIDTH)), None
+        if layout.slot_bytes:
+            own = Kept(kept.to_words(jax.random.normal(jax.random.fold_in(key, 1), shape)), layout.format)
+        return cls(_random_words(layout, pages, key), layout, own)
+
+    def settled(self) -> Self:
+        """Without what only the last append's own rows read. So it has the shapes that it had before."""
+        return dataclasses.replace(self, kept=self.kept and Kept(self.kept.words, self.kept.format))
 
     def slots(self, batch: Batch, width: int) -> tuple[Int32[Array, "spans width"], ...]:
         """Each row's page, record in it and token in that. A dead row's page is past the pool's end."""
@@ -167,14 +214,24 @@ class PagedCache:
         page, record = jnp.divmod(records, self.layout.page_size // RECORD)
         words = self.words[table[page], :, record].swapaxes(0, 1)
         keys, values = (side.decode(words).reshape(len(words), -1, side.dim) for side in self.layout.sides)
+        if isinstance(codec := self.layout.format.key, PerChannel):
+            keys = self._grouped_keys(codec, table[page], record)
         return jnp.concatenate([values, keys], -1) if self.layout.latent else keys, values
+
+    def _grouped_keys(self, codec: PerChannel, page: Int32[Array, " n"], record: Int32[Array, " n"]) -> Array:
+        """A record's keys are spread over all the records of their group of tokens."""
+        side, heads = self.layout.sides[0], self.layout.kv_heads
+        count = math.lcm(codec.group_size(side.dim), RECORD) // RECORD
+        words = self.words[page[:, None], :, (record - record % count)[:, None] + jnp.arange(count)]
+        keys = codec.by_token(side.decode(jnp.moveaxis(words, 2, 0)))
+        return keys[:, jnp.arange(len(record)), record % count].reshape(heads, -1, side.dim)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _random_words(layout: PageLayout, pages: int, key: PRNGKeyArray) -> UInt16[Array, "pages heads records words"]:
     # A rotated normal vector is a normal vector, so the transforms are left out.
     bare = [dataclasses.replace(side.codec, transform=None) for side in layout.sides]
-    layout = dataclasses.replace(layout, format=CacheFormat(layout.format.name, *bare))
+    layout = dataclasses.replace(layout, format=dataclasses.replace(layout.format, key=bare[0], value=bare[1]))
     order = np.argsort(layout.offsets().ravel())
 
     def page(key: PRNGKeyArray) -> UInt16[Array, "heads records words"]:
@@ -208,7 +265,35 @@ def append(
         raise InputError("only a latent cache takes its values from its keys; give values")
     elif keys.shape != wanted or values.shape != wanted:
         raise InputError(f"keys {keys.shape} and values {values.shape} must both have the shape {wanted}")
-    page, record, token = cache.slots(batch, keys.shape[1])
-    offsets = jnp.asarray(layout.offsets())[token][:, :, None]
-    where = page[..., None, None], jnp.arange(layout.kv_heads)[:, None], record[..., None, None], offsets
-    return PagedCache(cache.words.at[where].set(layout.encode(keys, values), mode="drop"), layout)
+    cache = _put(cache, _places(cache, batch, keys.shape[1], layout.offsets()), layout.encode(keys, values))
+    if cache.kept is None or values is None:
+        return cache
+    cache = dataclasses.replace(cache, kept=cache.kept.append(kept.encode(layout.format, keys, values), batch))
+    codec = layout.format.key
+    return _put_key_groups(cache, codec, batch, keys.shape[1]) if isinstance(codec, PerChannel) else cache
+
+
+def _places(cache: PagedCache, batch: Batch, width: int, offsets: Int32[np.ndarray, "16 words"]) -> tuple[Array, ...]:
+    """Indexes the pool by span, row, head and word."""
+    page, record, token = cache.slots(batch, width)
+    within = jnp.asarray(offsets)[token][:, :, None]
+    return page[..., None, None], jnp.arange(cache.layout.kv_heads)[:, None], record[..., None, None], within
+
+
+def _put(cache: PagedCache, where: tuple[Array, ...], words: UInt16[Array, "spans width heads words"]) -> PagedCache:
+    return dataclasses.replace(cache, words=cache.words.at[where].set(words, mode="drop"))
+
+
+def _put_key_groups(cache: PagedCache, codec: PerChannel, batch: Batch, width: int) -> PagedCache:
+    """Stores each group of tokens whose last is among these rows, from its 16-bit keys. No row reads it before that."""
+    assert cache.kept is not None
+    side, (cells, batch) = cache.layout.sides[0], cache.kept.readable(batch, width)
+    size = codec.group_size(side.dim)
+    first, end = batch.starts // size * size, (batch.starts + batch.rows) // size * size
+    position = first[:, None] + jnp.arange(-(-width // size) * size)
+    words = cells[
+        jnp.asarray(batch.slots)[:, None], kept.cell_of(position, cache.layout.format.sink, cells.shape[1]), 0
+    ]
+    keys = codec.by_channel(kept.from_words(words).swapaxes(1, 2)).swapaxes(1, 2)
+    where = _places(cache, Batch(batch.tables, first, end - first), keys.shape[1], side.offsets())
+    return _put(cache, where, side.encode(keys))

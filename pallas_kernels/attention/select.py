@@ -1,7 +1,9 @@
 """One signature for attention, and the choice of what runs behind it."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float
 
 from pallas_kernels.attention import hopper, portable, reference
@@ -14,8 +16,20 @@ from pallas_kernels.attention.portable import prefill as portable_prefill
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.mosaic.target import HOPPER, Target, portable_card
+from pallas_kernels.own import OwnKernel
 from pallas_kernels.profile import NO_PROFILE, Profile
 from pallas_kernels.routes import resolve_route
+
+
+class AttentionCall(NamedTuple):
+    """What a kernel of one's own may decide by, whether it serves a call."""
+
+    layout: PageLayout
+    heads: int
+    width: int
+    """Rows in a span: 1 for decode, up to 16 for verify, and more for prefill on a GPU."""
+    window: int | None = None
+    causal: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +39,17 @@ class Attention:
     route: str
     tiles: Tiles = dataclasses.field(default_factory=Tiles)
     profile: Profile = NO_PROFILE
+    own: OwnKernel | None = None
+    """Runs the calls that it serves, in place of the route's kernel."""
+
+    def own_for(self, call: AttentionCall) -> OwnKernel | None:
+        return self.own if self.own and self.own.serves(call) else None
+
+    def kernel(self, call: AttentionCall, spans: int) -> str:
+        """The name of what such a call runs."""
+        if own := self.own_for(call):
+            return own.name
+        return self.calibrated(call.layout, call.heads, spans, call.width).name_for(call.layout, call.width)
 
     def key(self, layout: PageLayout, heads: int, spans: int, width: int) -> str:
         """Names calls of this shape in a profile. Spans count as the next power of two."""
@@ -42,7 +67,7 @@ class Attention:
         return self._split_name("paged")
 
     def name_for(self, layout: PageLayout, width: int) -> str:
-        """The kernel that runs on spans of this width. `name` is that of decode over keys and values."""
+        """The route's kernel for spans of this width. `name` is that of decode over keys and values."""
         if self._prefills(layout, width):
             return "mgpu_paged_prefill" if self.route == "hopper" else "mma_paged_prefill"
         return self._split_name("latent" if layout.latent else "paged")
@@ -80,6 +105,9 @@ class Attention:
             raise InputError(f"a window of {window} tokens is empty; give at least 1, or none")
         if not causal and width > VERIFY_WIDTH:
             raise InputError(f"attention that is not causal takes spans of up to {VERIFY_WIDTH} rows, not {width}")
+        if own := self.own_for(AttentionCall(cache.layout, heads, width, window, causal)):
+            like: Any = jax.ShapeDtypeStruct((spans, width, heads, cache.layout.value_dim), q.dtype)
+            return own.run(like, q, cache, batch, static={"scale": scale, "window": window, "causal": causal})
         if self.route == "hopper":
             return hopper.attend(q, cache, batch, scale=scale, window=window, causal=causal, tiles=self.tiles)
         if self.route == "portable":
@@ -134,9 +162,14 @@ class Attention:
 
 
 def select_attention(
-    route: str, layout: PageLayout, heads: int, tiles: Tiles | None = None, profile: Profile = NO_PROFILE
+    route: str,
+    layout: PageLayout,
+    heads: int,
+    tiles: Tiles | None = None,
+    profile: Profile = NO_PROFILE,
+    own: OwnKernel | None = None,
 ) -> Attention:
     """Refuses, before anything compiles, a route that cannot serve this device or shape."""
-    attention = Attention(resolve_route(route), tiles or Tiles(), profile)
+    attention = Attention(resolve_route(route), tiles or Tiles(), profile, own)
     attention.check(layout, heads)
     return attention

@@ -1,7 +1,8 @@
 """Cache formats: the codec contract, the pieces that a codec is written with, and the built-in formats."""
 
-from pallas_kernels.formats.builtin import FORMATS, get_format
+from pallas_kernels.formats.builtin import FORMATS
 from pallas_kernels.formats.codec import CacheFormat, Codec, in_steps, stored_scale
+from pallas_kernels.formats.compose import calibrated, get_format, with_layers
 from pallas_kernels.formats.levels import FloatBits, Lookup, Uniform
 from pallas_kernels.formats.transforms import Hadamard, Transform
 
@@ -14,7 +15,9 @@ __all__ = [
     "Lookup",
     "Transform",
     "Uniform",
+    "calibrated",
     "get_format",
     "in_steps",
     "stored_scale",
+    "with_layers",
 ]

@@ -3,12 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 
-from pallas_kernels.errors import InputError
 from pallas_kernels.formats.absmax import AbsMax
+from pallas_kernels.formats.calibration import Calibration
 from pallas_kernels.formats.clipped import Clipped
-from pallas_kernels.formats.codec import CacheFormat, Codec
+from pallas_kernels.formats.codec import CacheFormat
 from pallas_kernels.formats.e8 import E8
 from pallas_kernels.formats.floats import Fp8, Plain
+from pallas_kernels.formats.kivi import kivi
 from pallas_kernels.formats.lloyd_max import LloydMax
 from pallas_kernels.formats.nvfp4 import Nvfp4
 from pallas_kernels.formats.transforms import Hadamard
@@ -36,25 +37,10 @@ FORMATS: Mapping[str, CacheFormat] = {
 """Those that `cache=all` runs."""
 
 _PUBLISHED = {"turbo_mse2": TurboQuantMse(bits=2), "turbo_mse4": TurboQuantMse(bits=4), "nvfp4": Nvfp4()}
-NAMED: Mapping[str, CacheFormat] = {**FORMATS, **{name: CacheFormat(name, c, c) for name, c in _PUBLISHED.items()}}
-"""With the published baselines, which run only when they are asked for."""
-
-
-def get_format(format: str | Codec | CacheFormat) -> CacheFormat:
-    """A codec alone stores both keys and values."""
-    if isinstance(format, type) and issubclass(format, Codec):
-        raise InputError(f"the cache cannot be the class {format.__name__}; give an instance, {format.__name__}()")
-    if isinstance(format, Codec):
-        return CacheFormat(_name(format), format, format)
-    if isinstance(format, CacheFormat):
-        return format
-    if (found := NAMED.get(str(format).lower().replace("-", "_"))) is None:
-        raise InputError(f"unknown cache format {format!r}; choose from {', '.join(NAMED)}")
-    return found
-
-
-def _name(codec: Codec) -> str:
-    """Its class, and the fields that are not at their defaults."""
-    values = ((field, getattr(codec, field.name)) for field in dataclasses.fields(codec))
-    changed = ", ".join(f"{field.name}={value!r}" for field, value in values if value != field.default)
-    return type(codec).__name__ + (f"({changed})" if changed else "")
+NAMED: Mapping[str, CacheFormat] = {
+    **FORMATS,
+    **{format.name: format for format in (kivi(2), kivi(4))},
+    **{name: CacheFormat(name, codec, codec) for name, codec in _PUBLISHED.items()},
+    "rot4_cal": dataclasses.replace(FORMATS["rot4"], name="rot4_cal", sink=4, recent=32, calibration=Calibration()),
+}
+"""With those that run only when they are asked for: the published baselines, and the one that needs a model."""

@@ -4,7 +4,8 @@ import abc
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Float16, Float32, Shaped, UInt
 
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import packing
+from pallas_kernels.formats.calibration import Calibration
 from pallas_kernels.formats.levels import Lookup
 from pallas_kernels.formats.transforms import Transform
 
@@ -123,14 +125,79 @@ class CacheFormat:
     name: str
     key: Codec
     value: Codec
+    sink: int = 0
+    """How many of a sequence's first tokens attention reads in 16 bits."""
+    recent: int = 0
+    """How many of the newest tokens that a row sees, its own included, it reads in 16 bits."""
+    layers: tuple[tuple[int, "CacheFormat"], ...] = ()
+    """Layers that have another format's codecs, as `with_layers` sets them. A negative number counts from the end."""
+    calibration: Calibration | None = None
+    """With one, keys and values are smoothed by statistics of the model before any codec sees them."""
 
     def __post_init__(self) -> None:
+        for name in ("sink", "recent"):
+            if type(count := getattr(self, name)) is not int or count < 0:
+                raise InputError(f"{name} cannot be {count!r}; give a whole number of tokens, or 0 for none")
         for codec in (self.key, self.value):
             if not isinstance(codec, Codec):
                 raise InputError(f"a format takes instances of Codec, such as FORMATS['int8'].key, not {codec!r}")
+        if not isinstance(self.calibration, Calibration | None):
+            raise InputError(f"calibration cannot be {self.calibration!r}; use pallas_kernels.formats.calibrated")
+        if not isinstance(self.layers, tuple):
+            raise InputError(f"layers cannot be {self.layers!r}; use pallas_kernels.formats.with_layers")
+        for number, one in self.layers:
+            if not one.only_codecs:
+                raise InputError(
+                    f"layer {number} cannot be {one.name}: a layer has only codecs of its own, such as rot4's, "
+                    "and 16-bit tokens and calibration belong to the whole format"
+                )
+
+    @property
+    def only_codecs(self) -> bool:
+        """Whether it has no 16-bit tokens, layers or calibration, and so can be given to one layer."""
+        return self == CacheFormat(self.name, self.key, self.value)
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether any layer has codes of fewer than 16 bits."""
+        return min(self.key.bits, self.value.bits) < 16 or any(one.quantizes for _, one in self.layers)
+
+    def in_layer(self, other: "CacheFormat | None" = None) -> "CacheFormat":
+        """What one layer's pages need: this format's codecs or the `other`'s, and its 16-bit tokens.
+
+        It is named without the list of layers, so that it shares compiled steps and tuned tiles with its like.
+        """
+        if other is not None:
+            return CacheFormat(other.name, other.key, other.value).keeping(self.sink, self.recent)
+        if not self.layers:
+            return dataclasses.replace(self, calibration=None) if self.calibration else self
+        plain = CacheFormat(re.sub(r"\[.*\]", "", self.name), self.key, self.value)
+        return dataclasses.replace(plain, sink=self.sink, recent=self.recent) if plain.quantizes else plain
+
+    def by_layer(self, count: int, paged: Sequence[int]) -> dict[int, "CacheFormat"]:
+        """The format of each layer that has pages, in a model of `count` layers."""
+        chosen: dict[int, CacheFormat] = {}
+        for number, one in self.layers:
+            if (index := number + count * (number < 0)) not in paged:
+                choices = f"0 to {count - 1}" if len(paged) == count else ", ".join(map(str, paged))
+                raise InputError(f"the model has no attention in layer {number} of {self.name}; choose from {choices}")
+            if chosen.setdefault(index, one) != one:
+                raise InputError(f"layer {index} cannot be both {chosen[index].name} and {one.name}; list it once")
+        return {index: self.in_layer(chosen.get(index)) for index in paged}
+
+    def keeping(self, sink: int | None = None, recent: int | None = None) -> "CacheFormat":
+        """With these tokens in 16 bits, which its name then says. None leaves a count as it is.
+
+        A format that has 16 bits for every token stays as it is.
+        """
+        counts = {"sink": sink, "recent": recent}
+        changed = {name: count for name, count in counts.items() if count not in (None, getattr(self, name))}
+        name = self.name + "".join(f"+{name}{count}" for name, count in changed.items())
+        kept = dataclasses.replace(self, name=name, **changed)
+        return kept if self.quantizes else self
 
     def bytes_per_token(self, head_dim: int) -> int:
-        """Codes, padding and scales of one token in one KV head of one layer."""
+        """Codes, padding and scales of one token in one KV head of one layer, unless that is among `layers`."""
         return sum(2 * (codec.word_count(head_dim) + codec.scale_words(head_dim)) for codec in (self.key, self.value))
 
 

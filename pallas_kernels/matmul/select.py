@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,24 @@ from pallas_kernels.matmul.routing import logits, top
 from pallas_kernels.matmul.routing.reference import Routed, Routing
 from pallas_kernels.matmul.shape import Shape
 from pallas_kernels.matmul.weights import Matrices, Matrix, PackedWeight
+from pallas_kernels.own import OwnKernel
 from pallas_kernels.profile import NO_PROFILE, Profile
 
 _DEQUANTIZED = "xla_dequantized"
+
+
+class MatmulCall(NamedTuple):
+    """What a kernel of one's own may decide by, whether it serves a product."""
+
+    rows: int
+    inputs: int
+    outputs: int
+    """Before gating, which halves them."""
+    dtype: str
+    """Of the rows."""
+    weights: str
+    """`none`, or the format of a `PackedWeight`."""
+    gated: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,10 @@ class Matmul:
     tiles: PackedTiles | None = None
     """For a single packed matrix. None chooses by its shape."""
     profile: Profile = NO_PROFILE
+    own: OwnKernel | None = None
+    """Runs the products with one matrix that it serves, in place of the route's kernel."""
+    reference_rows: int = 16
+    """How many rows the engine hands the `reference` route at a time. More are faster in bulk, and round otherwise."""
 
     def key(self, x: Float[Array, "*rows inputs"], weight: PackedWeight, norm: RowNorm | None, gated: bool) -> str:
         """Names such products in a profile. Shapes are enough."""
@@ -67,6 +87,12 @@ class Matmul:
 
         If `gated`, SiLU of the product's first half multiplies its second half, before the residual is added.
         """
+        if kernel := self._own_for(x, weight, gated):
+            rows, width, dtype = x.reshape(-1, x.shape[-1]), len(weight) // (1 + gated), jnp.dtype(dtype or x.dtype)
+            like: Any = jax.ShapeDtypeStruct((len(rows), width), dtype)
+            around = {"norm": norm, "bias": bias, "residual": None if residual is None else residual.reshape(-1, width)}
+            out = kernel.run(like, rows, weight, static={"gated": gated, "dtype": dtype}, **around)
+            return out.reshape(*x.shape[:-1], width)
         if isinstance(weight, PackedWeight):
             own = self.calibrated(x, weight, norm, gated)
             if own.kernel(x, weight, gated) != _DEQUANTIZED and (device := Device.of(own.route)):
@@ -80,6 +106,8 @@ class Matmul:
 
     def kernel(self, x: Float[Array, "*rows inputs"], weight: Matrix, gated: bool = False) -> str:
         """The name of what a call runs. Shapes and types are enough."""
+        if own := self._own_for(x, weight, gated):
+            return own.name
         if isinstance(weight, PackedWeight):
             if weight.shape[1:] != x.shape[-1:] or (gated and len(weight) % 2):
                 raise InputError(
@@ -218,13 +246,20 @@ class Matmul:
         device = Device.of(self.route)
         return mixture.Mixture(device) if device and isinstance(matrices, PackedWeight) else grouped
 
+    def _own_for(self, x: Array, weight: Matrix, gated: bool) -> OwnKernel | None:
+        if self.own is None:
+            return None
+        inputs, format = x.shape[-1], weight.format.name if isinstance(weight, PackedWeight) else "none"
+        call = MatmulCall(x.size // inputs, inputs, len(weight), x.dtype.name, format, gated)
+        return self.own if self.own.serves(call) else None
+
     def _direct(self, x: Array, weight: PackedWeight, gated: bool = False) -> Device | None:
         """None for a product that does not run on the kernel for packed weights."""
         return Device.of(self.route) if self.kernel(x, weight, gated) == dense.DIRECT else None
 
     def _shape(self, x: Array, weight: Matrix, gated: bool = False) -> Shape | None:
         """None for a product that does not run on the kernel for plain weights."""
-        if isinstance(weight, PackedWeight):
+        if isinstance(weight, PackedWeight) or self._own_for(x, weight, gated):
             return None
         inputs, dtype = x.shape[-1], jnp.result_type(x, weight)
         return (

@@ -5,15 +5,16 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.batch import Batch, at_width
+from pallas_kernels.attention.batch import Batch
 from pallas_kernels.attention.cache import PagedCache, PageLayout
 from pallas_kernels.attention.hopper import prefill
-from pallas_kernels.attention.mgpu import latent, split
+from pallas_kernels.attention.mgpu import latent, prompts, split
 from pallas_kernels.attention.mgpu.products import Whole
 from pallas_kernels.attention.mgpu.shape import Shape
 from pallas_kernels.attention.mgpu.sliced import Sliced
 from pallas_kernels.attention.tiles import Tiles
 from pallas_kernels.errors import InputError
+from pallas_kernels.mosaic.target import HOPPER
 
 
 def check(layout: PageLayout, heads: int, tiles: Tiles) -> None:
@@ -36,9 +37,7 @@ def attend(
 ) -> Float[Array, "spans width heads value_dim"]:
     def kernels(q: Array) -> Array:
         if prefill.serves(cache.layout, q.shape[1]):
-            return at_width(
-                prefill.WIDTH, lambda q, batch: prefill.prefill(q, cache, batch, scale=scale, window=window), q, batch
-            )
+            return prompts.attend(prefill.prefill, prefill.WIDTH, HOPPER, q, cache, batch, scale=scale, window=window)
         tuned, kinds = functools.partial(_tuned, cache.layout, tiles), (Whole, Sliced)
         return split.attend(
             q, cache, batch, tuned=tuned, kinds=kinds, scale=scale, window=window, causal=causal, split=tiles.split

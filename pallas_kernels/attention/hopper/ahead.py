@@ -88,7 +88,7 @@ def assign(
 
 def _continues(batch: Batch, page_size: int) -> Bool[Array, " spans"]:
     """Whether a span starts where the one before it ends, and its table agrees on all pages up to there."""
-    before = Batch(*(jnp.roll(x, 1, axis=0) for x in batch))
+    before = jax.tree.map(lambda x: jnp.roll(x, 1, axis=0), batch)
     unread = jnp.arange(batch.tables.shape[1]) * page_size >= batch.starts[:, None]
     agrees = ((batch.tables == before.tables) | unread).all(1) & (batch.starts == before.starts + before.rows)
     return agrees & (batch.rows > 0) & (before.rows > 0) & (jnp.arange(len(agrees)) > 0)

@@ -6,18 +6,19 @@ and take turns: while one is in its softmax the other has the matrix units.
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float
 
 from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch
 from pallas_kernels.attention.cache import RECORD, PagedCache, PageLayout
 from pallas_kernels.attention.hopper.ahead import ROOM, Room, widen_ahead
 from pallas_kernels.attention.hopper.feed import Queue, Span, feed_packed, feed_plain
 from pallas_kernels.attention.hopper.source import BLOCK, Source, plain
+from pallas_kernels.attention.mgpu.partials import Partials
+from pallas_kernels.attention.mgpu.prompts import Sums, result_type, visible_scores
 from pallas_kernels.attention.mgpu.queries import prepared_queries
 from pallas_kernels.attention.mgpu.widen import safe_gain, widener
 from pallas_kernels.formats import Hadamard
@@ -28,6 +29,7 @@ from pallas_kernels.mosaic.inline import Ref
 
 WIDTH = 128
 _REGISTERS = {"feed": 104, "multiply": 200}
+_L2_BYTES = 16 * 2**20  # what the keys and values of the heads that run together may take
 
 
 def serves(layout: PageLayout, width: int) -> bool:
@@ -50,12 +52,16 @@ def prefill(
     scale: float,
     window: int | None,
     room: Room = ROOM,
-) -> Float[Array, "spans 128 heads dim"]:
+) -> Float[Array, "spans 128 heads dim"] | Partials:
     (spans, _, heads, dim), layout = q.shape, cache.layout
     group = heads // layout.kv_heads
+    together = group * _kv_heads_together(layout, batch.tables.shape[1])
 
-    def paged_prefill(q: Ref, pool: Ref, copied: Ref, batch: Batch, out: Ref, q_smem: Ref, *queues: Queue) -> None:
-        index, head = spans - 1 - lax.axis_index("span"), lax.axis_index("head")  # a prompt's longest spans first
+    def paged_prefill(q: Ref, pool: Ref, copied: Ref, batch: Batch, *rest: Ref) -> None:
+        *outs, q_smem, keys, values = rest
+        out, queues = outs[0], [keys, values]
+        index = spans - 1 - lax.axis_index("span")  # a prompt's longest spans first
+        head = lax.axis_index("section") * together + lax.axis_index("head")
         warpgroup = lax.axis_index("warpgroup")
         sync.follow_previous_launch()
         start, live = batch.starts[index], batch.rows[index]
@@ -70,9 +76,9 @@ def prefill(
             tables: Ref = batch.tables
             source = Source(layout, pool, tables.at[index], lax.div(head, group), oldest, start + live)
             if plain(layout):
-                feed_plain(source, copied, span, list(queues))
+                feed_plain(source, copied, span, queues)
             else:
-                feed_packed(source, copied, index, span, list(queues))
+                feed_packed(source, copied, index, span, queues)
 
         @pl.when((live > 0) & (warpgroup < 2))
         def _() -> None:
@@ -81,31 +87,43 @@ def prefill(
             loaded = plgpu.load(q.at[mine], layout=LAYOUT, optimized=False)
             unswizzled.store(queries, prepared_queries(layout.sides[0], loaded))
             plgpu.commit_smem()
-            result = _multiply_blocks(layout, queries, span, warpgroup, list(queues), scale, window)
+            sums = _multiply_blocks(layout, queries, span, warpgroup, queues, scale, window)
+            if cache.kept:
+                return sums.store_partial(Partials(*outs), index * heads + head, 64 * warpgroup)
+            result = sums.normalized()
             if isinstance(layout.format.value.transform, Hadamard):
                 result = accumulators.hadamard(result)
             result = jnp.where(64 * warpgroup + iota(result.shape, 0) < live, result, 0.0)
             memory.store_rows(out.at[mine], result.astype(out.dtype), LAYOUT)
 
-        @pl.when((live == 0) & (warpgroup < 2))
-        def _() -> None:
-            memory.store_rows(out.at[mine], zeros(64, dim).astype(out.dtype), LAYOUT)
+        if not cache.kept:
+
+            @pl.when((live == 0) & (warpgroup < 2))
+            def _() -> None:
+                memory.store_rows(out.at[mine], zeros(64, dim).astype(out.dtype), LAYOUT)
 
     if plain(layout):
         copied = cache.words.reshape(-1, 2 * dim // STRIP, RECORD * STRIP)
     else:
         copied = widen_ahead(cache, batch, group=group, window=window, room=room)
     flat = q.reshape(spans, WIDTH, heads * dim)
-    return plgpu.kernel(
+    result = plgpu.kernel(
         paged_prefill,
-        out_type=jax.ShapeDtypeStruct(flat.shape, q.dtype),
+        out_type=result_type(layout, q),
         scratch_types=(unswizzled.matrices(2, dim, widener(layout.format.key).dtype), *[Queue.scratch(layout)] * 2),
-        grid=(spans, heads),
-        grid_names=("span", "head"),
+        grid=(heads // together, spans, together),
+        grid_names=("section", "span", "head"),
         num_threads=3,
         thread_name="warpgroup",
         compiler_params=sync.PARAMS,
-    )(flat, cache.words, copied, batch).reshape(q.shape)
+    )(flat, cache.words, copied, batch)
+    return Partials(*result) if cache.kept else result.reshape(q.shape)
+
+
+def _kv_heads_together(layout: PageLayout, pages: int) -> int:
+    """All spans of these go before any other head's, so that they find each other's keys and values in L2."""
+    fitting = _L2_BYTES // (pages * layout.page_size * 4 * layout.head_dim)
+    return max(count for count in range(1, max(fitting, 1) + 1) if layout.kv_heads % count == 0)
 
 
 def _multiply_blocks(
@@ -116,25 +134,16 @@ def _multiply_blocks(
     queues: list[Queue],
     scale: float,
     window: int | None,
-) -> Float32[Array, "64 dim"]:
+) -> Sums:
     """A turn on the matrix units is one block's scores and the sum over the values of the block before."""
-    (keys, values), top = queues, span.start + 64 * warpgroup
+    (keys, values), top, sink = queues, span.start + 64 * warpgroup, layout.format.sink
     factor, dtype = scale * math.log2(math.e) / safe_gain(layout.format.key), widener(layout.format.value).dtype
 
     def softmax(step: Array, scores: Array, peak: Array, total: Array) -> tuple[Array, Array, Array, Array]:
         """The block's weights, the factor on all earlier ones, and the new peak and total."""
         at = (span.first_block + step) * BLOCK
 
-        def masked() -> Array:
-            """By runs of 8 columns, or the compiler would keep an index for every score."""
-            behind, runs = top - at + iota((64, 8), 0) - iota((64, 8), 1), []
-            for i in range(0, BLOCK, 8):
-                visible = (behind >= i) & (behind < i + window) if window else behind >= i
-                runs.append(jnp.where(visible, scores[:, i : i + 8], -jnp.inf))
-            return jnp.concatenate(runs, axis=1)
-
-        inner = at + BLOCK <= top + 1
-        seen = lax.cond(inner & (at >= top + 64 - window) if window else inner, lambda: scores, masked)
+        seen = visible_scores(scores, top, at, window, sink)
         new_peak = jnp.maximum(peak, seen.max(axis=1) * factor)
         decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(seen * factor - spread(new_peak, 0, seen.shape))
         total = sum((weights[:, i : i + 8] for i in range(0, BLOCK, 8)), start=total * spread(decay, 0, total.shape))
@@ -162,9 +171,9 @@ def _multiply_blocks(
     keys.release(first, span)
     weights, _, peak, total = softmax(first, scores, peak, zeros(64, 8))
     values.wait(first)
-    out, weights, _, total = lax.fori_loop(
+    out, weights, peak, total = lax.fori_loop(
         1, span.blocks, block, (zeros(64, layout.head_dim), weights.astype(dtype), peak, total)
     )
     pl.when(warpgroup == 0)(lambda: sync.await_turn(warpgroup))  # the last one passed
     out = unswizzled.finish(unswizzled.start_sum(out, weights, values.slot(span.blocks - 1)))
-    return out * spread(1 / (total.sum(axis=1) * safe_gain(layout.format.value)), 0, out.shape)
+    return Sums(out, peak, total, safe_gain(layout.format.value))

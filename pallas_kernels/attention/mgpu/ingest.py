@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt16
 
+from pallas_kernels.attention import kept
 from pallas_kernels.attention.batch import Batch
 from pallas_kernels.attention.cache import RECORD, PagedCache, PageLayout, Side
 from pallas_kernels.attention.heads import HeadNorm, Heads
@@ -44,6 +45,7 @@ def ingest(
 
     def ingest_heads(heads: Ref, cos: Ref, sin: Ref, records: Ref, tokens: Ref, pool: Ref, *rest: Ref) -> None:
         *gains, queries = rest
+        keeping, gains = (gains[:3], gains[3:]) if cache.kept else ([], gains)
         span, row, block = (lax.axis_index(name) for name in ("span", "row", "block"))
         channel = rows.iota(tile, 1)
         target.follow_previous_launch()
@@ -72,7 +74,8 @@ def ingest(
                 x, y = (v * (unit * memory.gather(gain, at, rows.LAYOUT)) for v, at in ((x, channel), (y, other)))
             return (x * c + y * jnp.where(low, -s, s)).astype(dtype)
 
-        def store(side: Side, x: Array, block: Array) -> None:
+        def store(number: int, x: Array, block: Array) -> None:
+            side = layout.sides[number]
             # The pool is addressed from this token's record of the first head, so that offsets stay small.
             head, per_page = 4 * block + rows.iota(tile, 0), layout.page_size // RECORD
             page, within = lax.div(record, per_page), lax.rem(record, per_page)
@@ -80,6 +83,13 @@ def ingest(
             pl.when(record >= 0)(
                 lambda: store_side(side, x.astype(jnp.float32), pool.at[page], start, token, head < kv_heads, target)
             )
+            if keeping:
+                slots, cells, slot_words = keeping
+                cell, words = cells[span, row], _kept_words(side, x.astype(jnp.float32))
+                place = slot_words.at[slots[span], cell, number]
+                pl.when(cell < slot_words.shape[1])(
+                    lambda: memory.scatter(place, head * dim + channel, words, head < kv_heads, rows.LAYOUT)
+                )
 
         @pl.when(block < query_blocks)
         def _() -> None:
@@ -90,23 +100,41 @@ def ingest(
 
         @pl.when((key_block >= 0) & (value_block < 0))
         def _() -> None:
-            store(layout.sides[0], turned(query_heads, kv_heads, key_block, gains[1] if gains else None), key_block)
+            store(0, turned(query_heads, kv_heads, key_block, gains[1] if gains else None), key_block)
 
         @pl.when(value_block >= 0)
         def _() -> None:
-            store(layout.sides[1], load(query_heads + kv_heads, kv_heads, value_block), value_block)
+            store(1, load(query_heads + kv_heads, kv_heads, value_block), value_block)
 
     pool = jax.new_ref(cache.words)
     page, record, token = cache.slots(batch, width)
     records = jnp.where(page < len(cache.words), page * (layout.page_size // RECORD) + record, -1)
+    keeping = _kept_places(cache.kept, batch, width) if cache.kept else ()
     queries = plgpu.kernel(
         ingest_heads,
         out_type=jax.ShapeDtypeStruct((spans, width, query_heads, dim), dtype),
         grid=(width, query_blocks + 2 * kv_blocks, spans),
         grid_names=("row", "block", "span"),
         compiler_params=sync.PARAMS.replace(approx_math=False),
-    )(*heads, records, token, pool, *jax.tree.leaves(norm))
-    return queries, PagedCache(jax.freeze(pool), layout)
+    )(*heads, records, token, pool, *keeping, *jax.tree.leaves(norm))
+    own = cache.kept
+    if own and keeping:
+        words = jax.freeze(keeping[-1])
+        own = kept.Kept(words, own.format) if own.fits(batch, width) else own.append(words, batch)
+    return queries, PagedCache(jax.freeze(pool), layout, own)
+
+
+def _kept_places(own: kept.Kept, batch: Batch, width: int) -> tuple[Ref, ...]:
+    """Each span's slot, each row's cell, and the words of those. Rows too many for the rings get new ones."""
+    if own.fits(batch, width):
+        return *own.places(batch, width), jax.new_ref(own.words)
+    spans = len(batch.rows)
+    words = jnp.zeros((spans, width, *own.words.shape[2:]), jnp.uint16)
+    return jnp.arange(spans), jnp.tile(jnp.arange(width), (spans, 1)), jax.new_ref(words)
+
+
+def _kept_words(side: Side, x: Float32[Array, "4 dim"]) -> UInt16[Array, "4 dim"]:
+    return kept.to_words(rows.hadamard(x) if side.codec.transform else x)
 
 
 def store_side(

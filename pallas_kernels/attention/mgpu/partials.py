@@ -152,10 +152,12 @@ def _attend(worker: _Worker, index: Array, unit: Unit, first: Array, count: Arra
         inner = at + shape.block <= unit.start + 1
         if worker.window:
             inner &= at >= end - worker.window
+        if layout.format.sink:
+            inner &= at >= layout.format.sink
         scores, values = lax.cond(
             inner,
             lambda: (scores, values),
-            lambda: (_mask(worker, scores, unit.start - at, live_rows, unit.rows), values.only(oldest - at, end - at)),
+            lambda: (_mask(worker, scores, at, unit, live_rows), values.only(oldest - at, end - at)),
         )
         if shape.block < 64:  # The other rows are repeats.
             scores = jnp.where(iota(scores.shape, 0) < shape.block, scores, -jnp.inf)
@@ -223,15 +225,16 @@ def _scores(worker: _Worker, records: Ref) -> tuple[Float32[Array, "block column
     return scores + spread(exponents, 0, scores.shape), exponents
 
 
-def _mask(
-    worker: _Worker, scores: Float32[Array, "block columns"], start: Array, live_rows: Array, keys: Array
-) -> Array:
-    """`start` is the span's first position, counted from the block's, and `keys` how many there are from it on."""
+def _mask(worker: _Worker, scores: Float32[Array, "block columns"], at: Array, unit: Unit, live_rows: Array) -> Array:
+    """`at` is the block's first position."""
+    start = unit.start - at
     row = jnp.minimum(unsigned_divmod(iota(scores.shape, 1), worker.shape.group)[0], live_rows - 1)
     behind = start + row - iota(scores.shape, 0)
-    visible = behind >= 0 if worker.causal else behind > row - keys
+    visible = behind >= 0 if worker.causal else behind > row - unit.rows
     if worker.window:
         visible &= (behind if worker.causal else jnp.maximum(behind, -behind)) < worker.window
+    if sink := worker.shape.layout.format.sink:
+        visible &= iota(scores.shape, 0) >= sink - at
     return jnp.where(visible, scores, -jnp.inf)
 
 

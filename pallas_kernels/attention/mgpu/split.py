@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.attention.batch import Batch, Rows, at_width
 from pallas_kernels.attention.cache import PagedCache, PageLayout, Side
 from pallas_kernels.attention.mgpu import latent
+from pallas_kernels.attention.mgpu.kept import KeptPart, packed_part
 from pallas_kernels.attention.mgpu.merge import merge
 from pallas_kernels.attention.mgpu.partials import partials
 from pallas_kernels.attention.mgpu.plan import plan
@@ -18,6 +19,7 @@ from pallas_kernels.attention.mgpu.shape import Shape, max_columns
 from pallas_kernels.attention.mgpu.sliced import Sliced
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import FloatBits, Hadamard, Transform
+from pallas_kernels.formats.kivi import MinMax
 
 HEAD_DIMS = (64, 96, 128, 256)
 
@@ -30,6 +32,10 @@ def check(route: str, layout: PageLayout, group: int) -> None:
     if group > _most_columns(layout):
         raise InputError(f"route {route!r} serves up to {_most_columns(layout)} query heads per KV head, not {group}")
     for codec, dim, *_ in layout.sides:
+        if isinstance(codec, MinMax):
+            raise InputError(
+                f"route {route!r} reads no zero points, which {layout.format.name} has; use route=reference"
+            )
         if codec.bits > 8 and (codec.scaled or not isinstance(codec.widen, FloatBits)):
             raise InputError(f"route {route!r} reads {codec.bits}-bit codes only as plain floats; use route=reference")
         if codec.scale_dtype != "float16":
@@ -53,21 +59,23 @@ def attend(
     """`tuned` takes the query heads per KV head and the width. `kinds` are the products of a head and of a latent."""
     (_, width, heads, _), layout = q.shape, cache.layout
     group = heads // layout.kv_heads
+    cells, batch = cache.kept.readable(batch, width, causal) if cache.kept else (None, batch)
 
     def piece(q: Array, batch: Batch) -> Array:
-        shape = tuned(group, q.shape[1])
+        shape, (packed, reach) = tuned(group, q.shape[1]), packed_part(layout.format, batch, window)
         # The plan depends on the batch alone, so XLA computes it once for all the layers of a step.
         work = plan(
-            batch, kv_heads=layout.kv_heads, block=shape.block, workers=shape.workers, window=window, split=split
+            packed, kv_heads=layout.kv_heads, block=shape.block, workers=shape.workers, window=reach, split=split
         )
         dim = latent.merged_channels(shape, len(q)) if layout.latent else layout.head_dim
         products = kinds[1](dim) if layout.latent else kinds[0]()
         parts = partials(
-            q, cache, batch.tables, work, shape=shape, products=products, scale=scale, window=window, causal=causal
+            q, cache, batch.tables, work, shape=shape, products=products, scale=scale, window=reach, causal=causal
         )
         runs = layout.value_dim // dim
         like = jax.ShapeDtypeStruct((*q.shape[:2], heads * runs, dim), q.dtype)
-        out = merge(parts, work.units, like, shape=dataclasses.replace(shape, group=group * runs))
+        own = None if cells is None else KeptPart.of(q, cells, batch, layout.format, scale, window)
+        out = merge(parts, work.units, like, shape=dataclasses.replace(shape, group=group * runs), kept=own)
         return out.reshape(*q.shape[:3], layout.value_dim)
 
     pieces = -(-width // (_most_columns(layout) // group))  # equal ones, whose rows fit a warpgroup's registers

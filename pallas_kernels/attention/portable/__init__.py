@@ -5,9 +5,9 @@ import functools
 import jax
 from jaxtyping import Array, Float
 
-from pallas_kernels.attention.batch import Batch, at_width
+from pallas_kernels.attention.batch import Batch
 from pallas_kernels.attention.cache import PagedCache, PageLayout
-from pallas_kernels.attention.mgpu import split
+from pallas_kernels.attention.mgpu import prompts, split
 from pallas_kernels.attention.portable import prefill, shape
 from pallas_kernels.attention.portable.products import SlicedByMma, WholeByMma
 from pallas_kernels.attention.tiles import Tiles
@@ -44,9 +44,7 @@ def attend(
     def kernels(q: Array) -> Array:
         if prefill.serves(cache.layout, q.shape[1]):
             width = prefill.piece_width(cache.layout)
-            return at_width(
-                width, lambda q, batch: prefill.prefill(q, cache, batch, scale=scale, window=window), q, batch
-            )
+            return prompts.attend(prefill.prefill, width, target(tiles), q, cache, batch, scale=scale, window=window)
         tuned, kinds = (
             functools.partial(shape.tuned, cache.layout, tiles, target(tiles), card),
             (WholeByMma, SlicedByMma),

@@ -8,16 +8,17 @@ import dataclasses
 import functools
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention.batch import VERIFY_WIDTH, Batch
 from pallas_kernels.attention.cache import RECORD, PagedCache, PageLayout, Side
+from pallas_kernels.attention.mgpu.partials import Partials
+from pallas_kernels.attention.mgpu.prompts import Sums, result_type, visible_scores
 from pallas_kernels.attention.mgpu.queries import prepared_queries
 from pallas_kernels.attention.mgpu.sliced import Slice
 from pallas_kernels.attention.mgpu.stream import Scalar, Stream, copies
@@ -67,13 +68,15 @@ class _InEveryWarp(Slice):
 
 def prefill(
     q: Float[Array, "spans width heads dim"], cache: PagedCache, batch: Batch, *, scale: float, window: int | None
-) -> Float[Array, "spans width heads dim"]:
+) -> Float[Array, "spans width heads dim"] | Partials:
     """Spans are `piece_width` wide."""
     (spans, width, heads, dim), layout = q.shape, cache.layout
     block = 32 if layout.format.bytes_per_token(dim) <= 1024 else 16  # two of them in 64 KB
     count, tops = copies(layout, block, AMPERE), range(0, width, 64)
 
-    def paged_prefill(q: Ref, pool: Ref, batch: Ref, out: Ref, q_smem: Ref, slots: Ref, barriers: Ref) -> None:
+    def paged_prefill(q: Ref, pool: Ref, batch: Ref, *rest: Ref) -> None:
+        *outs, q_smem, slots, barriers = rest
+        out = outs[0]
         index, head = spans - 1 - lax.axis_index("span"), lax.axis_index("head")  # a prompt's longest spans first
         start, live, zero = batch.starts[index], batch.rows[index], jnp.int32(0)
 
@@ -93,7 +96,10 @@ def prefill(
                 loaded = plgpu.load(own(q, top), layout=LAYOUT, optimized=False)
                 mma.store(q_smem.at[0, pl.ds(top, 64)], prepared_queries(layout.sides[0], loaded))
             AMPERE.commit()
-            whole = _attend_blocks(stream, q_smem.at[0], start, block, scale, window)
+            sums = _attend_blocks(stream, q_smem.at[0], start, block, scale, window)
+            if cache.kept:
+                return sums.store_partial(Partials(*outs), index * heads + head, 0)
+            whole = sums.normalized()
             for top in tops:
                 result = whole[top : top + 64]
                 if isinstance(layout.format.value.transform, Hadamard):
@@ -105,12 +111,12 @@ def prefill(
             for top in tops:
                 memory.store_rows(own(out, top), zeros(64, dim).astype(out.dtype), LAYOUT)
 
-        lax.cond(live > 0, attend, clear)
+        lax.cond(live > 0, attend, (lambda: None) if cache.kept else clear)
 
     flat = q.reshape(spans, width, heads * dim)
-    return plgpu.kernel(
+    result = plgpu.kernel(
         paged_prefill,
-        out_type=jax.ShapeDtypeStruct(flat.shape, q.dtype),
+        out_type=result_type(layout, q),
         scratch_types=(
             mma.matrices(1, width, dim, widener(layout.format.key, AMPERE).dtype),
             *Ring.scratch(1, _STAGES, block // RECORD, layout.record_words, count),
@@ -118,26 +124,17 @@ def prefill(
         grid=(spans, heads),
         grid_names=("span", "head"),
         compiler_params=sync.PARAMS.replace(reduction_scratch_bytes=0),  # No sum crosses warps.
-    )(flat, cache.words, batch).reshape(q.shape)
+    )(flat, cache.words, batch)
+    return Partials(*result) if cache.kept else result.reshape(q.shape)
 
 
-def _attend_blocks(
-    stream: Stream, queries: Ref, start: Scalar, block: int, scale: float, window: int | None
-) -> Float32[Array, "width dim"]:
+def _attend_blocks(stream: Stream, queries: Ref, start: Scalar, block: int, scale: float, window: int | None) -> Sums:
     def slices(side: Side, transposed: bool) -> list[_InEveryWarp]:
         fields = side, stream.layout.record_words, block, transposed, AMPERE
         return [_InEveryWarp(*fields, first, _SLICE) for first in range(0, side.dim, _SLICE)]
 
     keys, values, width = slices(stream.layout.sides[0], False), slices(stream.layout.sides[1], True), queries.shape[0]
     factor = scale * math.log2(math.e) / keys[0].widener.gain
-
-    def masked(scores: Array, at: Scalar) -> Array:
-        """By runs of 8 columns, or the compiler would keep an index for every score."""
-        behind, runs = start - at + iota((width, 8), 0) - iota((width, 8), 1), []
-        for i in range(0, block, 8):
-            visible = (behind >= i) & (behind < i + window) if window else behind >= i
-            runs.append(jnp.where(visible, scores[:, i : i + 8], -jnp.inf))
-        return jnp.concatenate(runs, axis=1)
 
     def add_block(step: Scalar, carry: tuple[list[Array], Array, Array]) -> tuple[list[Array], Array, Array]:
         outs, peak, total = carry
@@ -147,10 +144,7 @@ def _attend_blocks(
             left = mma.load(queries.at[:, pl.ds(part.first, part.size)])
             scores = mma.multiply_add_own(scores, left, part.widen(part.load(records)))
 
-        inner = at + block <= start + 1
-        seen = lax.cond(
-            inner & (at >= start + width - window) if window else inner, lambda: scores, lambda: masked(scores, at)
-        )
+        seen = visible_scores(scores, start, at, window, stream.layout.format.sink)
         new_peak = jnp.maximum(peak, seen.max(axis=1) * factor)
         decay, weights = jnp.exp2(peak - new_peak), jnp.exp2(seen * factor - spread(new_peak, 0, seen.shape))
         total = sum((weights[:, i : i + 8] for i in range(0, block, 8)), start=total * spread(decay, 0, total.shape))
@@ -167,8 +161,7 @@ def _attend_blocks(
         return outs, new_peak, total
 
     peak = plgpu.layout_cast(jnp.full((width,), -1e30, jnp.float32), LAYOUT.reduce(1))
-    outs, _, total = lax.fori_loop(
+    outs, peak, total = lax.fori_loop(
         0, stream.blocks, add_block, ([zeros(width, _SLICE) for _ in values], peak, zeros(width, 8))
     )
-    out = jnp.concatenate(outs, axis=1)
-    return out * spread(1 / (total.sum(axis=1) * values[0].widener.gain), 0, out.shape)
+    return Sums(jnp.concatenate(outs, axis=1), peak, total, values[0].widener.gain)

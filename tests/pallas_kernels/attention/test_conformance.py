@@ -294,10 +294,11 @@ def prefill_in(slots, problem):
 @pytest.mark.skipif(not on_hopper(), reason="needs a Hopper GPU")
 @pytest.mark.parametrize("case", AHEAD_CASES)
 @pytest.mark.parametrize("format", ["int8", "rk4v4"])
-def test_compiled_prefill_is_the_same_in_any_scratch(format, case):
+def test_compiled_prefill_is_the_same_in_any_scratch(format, case, monkeypatch):
     problem = build(format, AHEAD_CASES[case])
     alone = prefill_in(0, problem)
     assert problem.error(alone) < KERNEL_TOLERANCE
+    monkeypatch.setattr(prefill, "_L2_BYTES", 0)  # And in any order of heads.
     for slots in (1, 8, 64):
         np.testing.assert_array_equal(prefill_in(slots, problem), alone)
 
@@ -311,7 +312,8 @@ def test_compiled_prefill_is_the_same_in_any_scratch(format, case):
     ],
     ids=["scratch-runs-out", "window"],
 )
-def test_prefill_ahead_interpreted(format, case, slots, quick_compiles):
+def test_prefill_ahead_interpreted(format, case, slots, quick_compiles, monkeypatch):
+    monkeypatch.setattr(prefill, "_L2_BYTES", 0)  # One KV head at a time, as at a long context.
     problem = build(format, case)
     with interpreted():
         out = prefill_in(slots, problem)

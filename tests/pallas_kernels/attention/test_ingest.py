@@ -31,6 +31,7 @@ SHARE = [(name, SHAPES[i % len(SHAPES)]) for i, name in enumerate(FORMATS)]
 PARTIAL, LATENT = (256, 1, 6, True, "bfloat16", 32), (96, 1, 5, False, "bfloat16", 8, 64)
 SHARE = [(name, PARTIAL if name == "rk4v4" else shape) for name, shape in SHARE] + [("int8", LATENT)]
 GRID += [("bf16", PARTIAL), ("rot4", PARTIAL), ("bf16", (64, 1, 2, False, "float32", 0))]
+GRID += [("rot4", (128, 2, 8, False, "bfloat16", 0))]  # as a calibrated format calls it
 GRID += [("int8", LATENT), ("f32", (192, 1, 4, False, "float32", 0, 128))]
 GRID += [(name, (576, 1, 20, False, "bfloat16", 32, 512)) for name in FORMATS]
 FP8 = next(case for case in SHARE if case[0] == "fp8")  # the one format that the portable route encodes otherwise

@@ -43,7 +43,8 @@ def attend(name, attention, width, running=contextlib.nullcontext):
     mixed = HARD[np.arange(40) % len(HARD), np.arange(40)]
     x = jnp.asarray(np.stack([*HARD[1:], mixed]), jnp.bfloat16)[:, :, None]
     q = jnp.asarray(np.random.default_rng(1).standard_normal((len(x), width, 1, 64)), jnp.bfloat16)
-    problem = Problem.poisoned(PageLayout(NAMED[name], 1, 64, 16), q, x, x, (40,) * len(x), scale=0.125)
+    layout = PageLayout(NAMED[name].keeping(recent=min(NAMED[name].recent, 32)), 1, 64, 32)  # Some tokens are packed.
+    problem = Problem.poisoned(layout, q, x, x, (40,) * len(x), scale=0.125)
     with running():
         out = np.asarray(problem.run(attention), np.float32)
     assert np.isfinite(out).all(), np.unique(np.nonzero(~np.isfinite(out))[0])

@@ -17,6 +17,7 @@ from pallas_kernels.matmul.quantized.device import Device
 from pallas_kernels.mosaic.inline import interpreted
 from pallas_kernels.mosaic.target import shared_bytes
 from pallas_kernels.routes import on_ampere_or_later
+from research.measure.matmul import Product
 from tests.cards import CARDS, GPU_ROUTES, lowering_for, pretending
 
 TOLERANCE = 6e-3  # as for plain weights
@@ -232,6 +233,13 @@ def test_real_shapes_lower_for_cuda(case):
 def test_lowers_for_the_portable_cards(card, case):
     with lowering_for(card):
         assert "@mosaic_gpu" in lowered("portable", (SMALL | REAL)[case])
+
+
+@pytest.mark.parametrize(("outputs", "gated"), [(6144, False), (16384, False), (34816, True)])
+def test_the_rows_of_a_verify_are_staged_only_once_on_each_sm(outputs, gated):
+    x, norm, weight = Product(4, 5120, outputs, "q4", norm=True, gated=gated).shapes()
+    best, *_ = dense.shapes_for(x, weight, norm, gated, Device.of("hopper"), None)
+    assert best.staged and best.ctas <= best.device.sms
 
 
 @pytest.mark.parametrize("rows", [1, 4, 32])
