@@ -120,3 +120,8 @@ class ModelConfig:
     residual_scale: float = 1.0
     """The factor on each branch before it joins the residual stream."""
     logit_scale: float = 1.0
+
+    @property
+    def attending(self) -> dict[int, AttentionConfig | MlaConfig]:
+        """The mixers that keep keys and values, by layer."""
+        return {i: layer.mixer for i, layer in enumerate(self.layers) if not isinstance(layer.mixer, GdnConfig)}

@@ -31,7 +31,7 @@ class Context(Protocol):
     @property
     def matmul(self) -> Matmul: ...
 
-    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array | Heads) -> T:
         """Applies a function that treats each row of [spans, width, ...] arrays on its own."""
         ...
 
@@ -70,7 +70,7 @@ class Cacheless:
     def live(self) -> Bool[Array, "spans width"]:
         return jnp.ones(self.positions.shape, bool)
 
-    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array | Heads) -> T:
         return function(*arrays)
 
     def attend(

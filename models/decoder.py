@@ -1,7 +1,8 @@
 """The one decoder that every family shares."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from models.config import LayerConfig, ModelConfig
 from models.context import Cacheless, Context
 from models.feed_forwards import Chosen, Moe, build_feed_forward
 from models.mixers import Mixed, build_mixer
+from pallas_kernels.formats.smoothing import Smoothing
 from pallas_kernels.matmul import XLA, Matmul
 from pallas_kernels.matmul.weights import Matrix, WeightFormat
 
@@ -98,6 +100,15 @@ class Decoder(nnx.Module):
         self.config = config
         self.vocabulary = Vocabulary(config, build)
         self.layers = nnx.List([Layer(layer, build) for layer in config.layers])
+
+    def smoothed(self, smoothings: Mapping[int, Smoothing]) -> Self:
+        """For a calibrated cache, a decoder on the same arrays whose attention in these layers is smoothed."""
+        if not smoothings:
+            return self
+        copy = jax.tree.map(lambda leaf: leaf, self)
+        for index, smoothing in smoothings.items():
+            copy.layers[index].mixer.smoothing = nnx.data(smoothing)
+        return copy
 
     def __call__(self, ids: Int[Array, "sequences tokens"]) -> Float[Array, "sequences tokens vocab"]:
         """Logits for whole sequences, with no cache."""

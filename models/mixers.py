@@ -15,6 +15,7 @@ from models.blocks import Builder, Linear, Norm
 from models.config import AttentionConfig, GdnConfig, MixerConfig, MlaConfig
 from models.context import Context
 from pallas_kernels.attention import HeadNorm, Heads
+from pallas_kernels.formats.smoothing import Smoothing
 from pallas_kernels.gdn import GdnInputs, GdnParams
 from pallas_kernels.matmul import Matmul, precision
 
@@ -26,6 +27,9 @@ type Channels = Float[Array, "*rows channels"]
 
 class Attention(nnx.Module):
     """Grouped-query attention."""
+
+    smoothing: Smoothing | None = None
+    """Only a copy that `Decoder.smoothed` makes has one."""
 
     def __init__(self, config: AttentionConfig, build: Builder) -> None:
         self.config = config
@@ -49,7 +53,17 @@ class Attention(nnx.Module):
         return Heads(vectors, *self.config.rope.turns(positions, self.config.rotary_dim or dim))
 
     def mix(self, projected: Any, state: Any, context: Context) -> tuple[Mixed, Any]:
-        return context.attend(self.config, projected, self.norm, state)
+        if (smoothing := self.smoothing) is None:
+            return context.attend(self.config, projected, self.norm, state)
+
+        def smoothed(heads: Heads) -> Heads:
+            """Smoothing comes after RoPE, so the context has none left to do."""
+            exact = heads._replace(vectors=heads.vectors.astype(jnp.float32))
+            turned = jnp.concatenate(exact.split(self.config.kv_heads, self.norm), axis=-2)
+            return Heads(smoothing.apply(turned, heads.vectors.dtype), heads.cos[..., :0], heads.sin[..., :0])
+
+        out, state = context.attend(self.config, context.rowwise(smoothed, projected), None, state)
+        return context.rowwise(smoothing.undo, out), state
 
     def read(self, mixed: Mixed, x: Hidden, norm: Norm, matmul: Matmul) -> Channels:
         out = mixed.reshape(*x.shape[:-1], -1)

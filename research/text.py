@@ -1,5 +1,6 @@
 """The text that quality is measured on, or that a model is trained on."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from models.files import hub_reason
 from pallas_kernels.errors import InputError
 from research.records import jsonl_texts, parquet_texts
 
+_MOST_BYTES = 256 * 2**20
 _RECORDS = {".jsonl": jsonl_texts, ".ndjson": jsonl_texts, ".parquet": parquet_texts, ".pq": parquet_texts}
 
 
@@ -55,8 +57,17 @@ def read_plain(path: str | Path) -> str:
     return decode_text(_read_bytes(str(path)), repr(str(path)))
 
 
-def _read_bytes(path: str) -> bytes:
+def local_file(path: str) -> Path:
+    """A file on the hub is downloaded. One too large to tokenize whole is refused."""
     file = _download(path) if path.startswith("hf:/") else Path(path).expanduser()
+    with contextlib.suppress(OSError):  # Reading it says why.
+        if (size := file.stat().st_size) > _MOST_BYTES:
+            raise InputError(f"{path!r} has {size:,} bytes, and the most is {_MOST_BYTES >> 20} MiB; give a part of it")
+    return file
+
+
+def _read_bytes(path: str) -> bytes:
+    file = local_file(path)
     try:
         return file.read_bytes()
     except OSError as error:

@@ -31,7 +31,7 @@ class Span(NamedTuple):
     slot: int = NO_SLOT
     sampling: Sampling = Sampling()
     state: int | None = None
-    """The slot of the sequence's GDN states. A hybrid model needs one for every span."""
+    """The slot of the sequence's GDN states and 16-bit tokens. With either, every span needs one."""
     prefill: bool = False
     """Whether GDN takes the rows in chunks, or else token by token. The two round differently."""
     following: int = LATEST

@@ -71,6 +71,13 @@ def claim_device() -> Budget:
     return Budget(f"JAX's share of the {device.device_kind}", limit, gpu=True)
 
 
+def visible_cards() -> list[str]:
+    """Each as `CUDA_VISIBLE_DEVICES` names it."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return (_nvidia_smi("--query-gpu=uuid") or "").split()
+    return [card for card in dict.fromkeys(map(str.strip, listed.split(","))) if card and not card.startswith("-")]
+
+
 def use_compilation_cache() -> None:
     """Keeps compiled programs in the user's cache folder, unless JAX has been told otherwise or it is read-only."""
     settings = jax.config.values
@@ -116,14 +123,21 @@ def _may_use_gpu() -> bool:
 def _query_card() -> tuple[str, int, int, int] | None:
     """The name and the total, used and free bytes of the first card that CUDA will see."""
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0].strip()
-    fields = "--query-gpu=name,memory.total,memory.used,memory.free"
+    answer = _nvidia_smi(f"--id={first or -1}", "--query-gpu=name,memory.total,memory.used,memory.free")
+    name, *sizes = (answer or "").split(",")
     try:
-        command = ["nvidia-smi", f"--id={first or -1}", fields, "--format=csv,noheader,nounits"]
-        name, *sizes = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10).split(",")
         total, used, free = (int(size) * MIB for size in sizes)
-    except (OSError, subprocess.SubprocessError, ValueError):
+    except ValueError:
         return None
     return name, total, used, free
+
+
+def _nvidia_smi(*options: str) -> str | None:
+    command = ["nvidia-smi", *options, "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL, timeout=10)
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None
 
 
 def _host_budget() -> Budget:

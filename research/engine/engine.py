@@ -11,11 +11,12 @@ from models.config import GdnConfig
 from models.drafters import Drafter
 from models.model import load_packing
 from models.quantized.packing import NONE, weights_name
-from pallas_kernels.attention import Attention, PageLayout, Tiles
+from pallas_kernels.attention import Attention, AttentionCall, PageLayout, Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, Codec, get_format
 from pallas_kernels.gdn import Gdn
 from pallas_kernels.matmul import Matmul
+from pallas_kernels.own import Kernel, OwnKernels
 from research.engine.batch import padded_spans
 from research.engine.burst import BurstScheduler
 from research.engine.checkpoints import copies_per_step
@@ -30,6 +31,7 @@ from research.engine.settings import Settings
 from research.engine.speculation.setup import Speculation, loaded_drafter, planned_drafter
 from research.engine.states import reserve_host_memory
 from research.engine.step import State, Weights, make_step
+from research.smoothing import calibrate
 
 
 class Engine:
@@ -44,8 +46,11 @@ class Engine:
         self.layouts, self.mixers = settings.layouts(model.config, model.dtype), settings.mixers(model.config)
         self._attention = next(mixer for mixer in self.mixers if isinstance(mixer, Attention))
         self._page_layout = next(layout for layout in self.layouts if isinstance(layout, PageLayout))
-        self.weights = Weights.of(model.decoder)
-        self.matmul = Matmul(self.route, profile=self._attention.profile)
+        self.format = settings.format
+        self.calibrated = calibrate(model, self.format.calibration)
+        self.weights = Weights.of(model.decoder.smoothed(self.calibrated.layers))
+        self.kernels = OwnKernels.of(settings.kernels)
+        self.matmul = Matmul(self.route, profile=self._attention.profile, own=self.kernels.matmul)
         self.step = make_step(self.mixers, model.end_tokens, self.matmul, settings.steps_per_dispatch)
         if gpu := claim_device().gpu:
             use_compilation_cache()
@@ -53,11 +58,14 @@ class Engine:
         self.prefill_width = self._attention.prefill_width(self._page_layout)
         hybrid = None
         if size := self.memory.checkpoint_bytes:
-            hybrid = Hybrid(settings.checkpoints(size), copies_per_step(size), exact=self.route == "reference")
+            exact = self.route == "reference" and any(isinstance(mixer, Gdn) for mixer in self.mixers)
+            hybrid = Hybrid(settings.checkpoints(size), copies_per_step(size), exact)
             if gpu and hybrid.checkpoints:
                 reserve_host_memory(parse_size("checkpoint_memory", settings.checkpoint_memory))
         self.drafter = drafter or loaded_drafter(settings, model)
-        self.speculation = self.drafter and Speculation(self.drafter, model, settings, self.mixers, self.matmul)
+        self.speculation = self.drafter and Speculation(
+            self.drafter, model, self.weights, settings, self.mixers, self.matmul
+        )
         plain = partial(BurstScheduler, settings.steps_per_dispatch) if settings.steps_per_dispatch > 1 else Scheduler
         scheduler = partial(
             self.speculation.scheduler if self.speculation else plain,
@@ -92,13 +100,16 @@ class Engine:
         spec_source: str | os.PathLike[str] | None = None,
         steps_per_dispatch: int = Settings.steps_per_dispatch,
         profile: str | os.PathLike[str] = Settings.profile,
+        sink: int | None = None,
+        recent: int | None = None,
+        kernels: Mapping[str, Kernel] | OwnKernels | None = None,
     ) -> Self:
         """Loads a preset, a hub id or a folder.
 
         Args:
             weights: The format that the model's matrices are quantized to as they load: `q8`, `q5`, `q4` or `ternary`.
                 With `none` they are as the checkpoint has them.
-            cache: The format of cached keys and values, by name or as a value.
+            cache: The format of cached keys and values, by name, as a .yaml file or as a value.
             page_size: Tokens per page.
             dtype: Of weights and activations: `float32` (the default on a CPU) or `bfloat16` (on a GPU).
             route: `auto`, `reference`, `hopper` or `portable`.
@@ -110,20 +121,24 @@ class Engine:
             memory: The size of a card that the engine must fit, such as `24GiB`.
             prompt_cache: Whether requests share the pages of equal prefixes.
             state_dtype: Of a hybrid model's GDN states: `float32` or `float16`.
-            max_requests: The most that run at once: by default 256, but for a hybrid model, whose states are
-                allocated with the pool, 16 or as many as fit.
-            checkpoint_memory: The host memory in which the prompt cache keeps a hybrid model's states.
+            max_requests: The most that run at once: by default 256, but 16 or as many as fit if each has a state
+                that is allocated with the pool: in a hybrid model, or with tokens kept in 16 bits.
+            checkpoint_memory: The host memory in which the prompt cache keeps those states.
             closing_call: Whether a prompt's last token rides in its last prefill step. If not, it is decoded.
             spec: The drafter for speculative decoding: `none`, `ngram`, `mtp`, `dflash`, `dflash2` or a `Drafter`.
             draft_len: The tokens that a round drafts: 1 to 15, or `auto`. By default the drafter's own choice.
             spec_source: The drafter's checkpoint, as a hub id or a folder.
             steps_per_dispatch: The decode steps that the device runs in a row: 1 to 64, and 1 with a drafter.
             profile: Calibrated routes and tiles: `auto` for the card's own, if it has one, `none`, or a file.
+            sink: How many of a sequence's first tokens a quantized cache keeps in 16 bits. By default the format's own.
+            recent: The same for the most recent tokens.
+            kernels: Functions of your own for `attention`, `gdn` or `matmul`, which run the calls that they serve.
         """
         settings = Settings(
             *(get_format(cache), page_size, route, tiles, max_tokens, chunk, seed, memory, prompt_cache),
             *(state_dtype, max_requests, checkpoint_memory, closing_call, spec, draft_len, spec_source),
-            *(steps_per_dispatch, profile),
+            *(steps_per_dispatch, profile, sink, recent),
+            kernels=kernels,
         )
         config, packing = load_config(source), load_packing(source, weights)
         # Refuse before gigabytes are read, and claim the card before JAX starts.
@@ -163,7 +178,7 @@ class Engine:
 
     @property
     def cache_name(self) -> str:
-        return self._page_layout.format.name
+        return self.format.name
 
     @property
     def page_size(self) -> int:
@@ -202,17 +217,32 @@ class Engine:
         return self.attention_kernel_name(prefill=True)
 
     def attention_kernel_name(self, prefill: bool = False, batch: int = 1) -> str:
-        """A profile may choose it by the batch."""
-        attention, layout, width = self._attention, self._page_layout, self.prefill_width if prefill else 1
-        unfused = attention.route != "reference" and not attention.fuses_append(layout)
-        heads = next(layer.mixer.heads for layer in self.model.config.layers if not isinstance(layer.mixer, GdnConfig))
+        """A profile may choose it by the batch. Where layers or a drafter's rounds differ, all, with spaces between."""
+        attention, width = self._attention, self.prefill_width if prefill else 1
+        layouts = {one for one in self.layouts if isinstance(one, PageLayout)}
+        unfused = attention.route != "reference" and not all(map(attention.fuses_append, layouts))
         spans = -(-self.chunk // width) if prefill else batch
-        return attention.calibrated(layout, heads, spans, width).name_for(layout, width) + "+xla_append" * unfused
+        names = (
+            attention.kernel(AttentionCall(pages, layer.mixer.heads, rows, layer.mixer.window), spans)
+            for rows in self._widths(prefill)
+            for layer, pages in zip(self.model.config.layers, self.layouts, strict=True)
+            if isinstance(pages, PageLayout) and not isinstance(layer.mixer, GdnConfig)
+        )
+        return " ".join(dict.fromkeys(names)) + "+xla_append" * unfused
 
     def gdn_kernel_name(self, prefill: bool = False, batch: int = 1) -> str | None:
         """None for a model without GDN."""
         gdn = next((mixer for mixer in self.mixers if isinstance(mixer, Gdn)), None)
-        return gdn and gdn.calibrated(self.settings.state_dtype, padded_spans(batch, 1), 1, prefill).name_for(prefill)
+        if gdn is None:
+            return None
+        dtype, spans = self.settings.state_dtype, padded_spans(batch, 1)
+        return " ".join(dict.fromkeys(gdn.kernel(dtype, spans, rows, prefill) for rows in self._widths(prefill)))
+
+    def _widths(self, prefill: bool) -> list[int]:
+        """A kernel of one's own may serve a decode step and not a drafter's round."""
+        if prefill:
+            return [self.prefill_width]
+        return [1, self.settings.round_width(self.drafter)] if self.drafter and any(self.kernels) else [1]
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -221,7 +251,7 @@ class Engine:
 
     @property
     def state_bytes_per_sequence(self) -> int:
-        """Over all GDN layers."""
+        """GDN states and tokens kept in 16 bits, over all layers."""
         return self.memory.sequence_bytes
 
     @property

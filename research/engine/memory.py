@@ -20,8 +20,9 @@ from research.engine.pages import pages_for
 from research.engine.sampling import require_count
 from research.engine.settings import Settings
 from research.engine.speculation.setup import planned_drafter
-from research.engine.states import StateLayout
+from research.engine.states import Layout
 from research.engine.weight_sizes import WeightSizes
+from research.smoothing import smoothing_bytes
 
 _LOGIT_COPIES = 6  # The logits and the temporaries of sorting them, for top-k and top-p.
 _WORKSPACE = 64 * MIB  # A GPU's matrix library, and the partial results of attention's splits.
@@ -44,7 +45,7 @@ class MemoryPlan:
     page_bytes: int
     """Over all layers, a drafter's too."""
     sequence_bytes: int
-    """One sequence's GDN states, over all layers."""
+    """One sequence's GDN states and 16-bit tokens, over all layers."""
     slots: int
     """The requests that can run at once. The methods below count a state for each further sequence."""
 
@@ -54,7 +55,7 @@ class MemoryPlan:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """A sequence's states and its unfinished page. A model without GDN has no checkpoints."""
+        """A sequence's states and its unfinished page. Without states there are no checkpoints."""
         return self.sequence_bytes and self.sequence_bytes + self.page_bytes
 
     @property
@@ -109,10 +110,12 @@ def plan_memory(
     spec: str | Drafter | None = None,
     draft_len: int | str | None = None,
     spec_source: str | os.PathLike[str] | None = None,
+    sink: int | None = None,
+    recent: int | None = None,
 ) -> MemoryPlan:
     """For this device, or for a card of size `memory`. It reads no weights, and JAX's backend need not start."""
     settings = Settings(cache, page_size, chunk=chunk, state_dtype=state_dtype, max_requests=max_requests)
-    settings = replace(settings, spec=spec, draft_len=draft_len, spec_source=spec_source)
+    settings = replace(settings, spec=spec, draft_len=draft_len, spec_source=spec_source, sink=sink, recent=recent)
     config, budget = load_config(source), claim_device() if memory is None else card_budget(memory)
     packing = load_packing(source, weights)
     drafter = planned_drafter(settings, os.fspath(source), config, resolve_dtype(dtype, budget), packing)
@@ -162,11 +165,12 @@ def plan_for(
     dtype = resolve_dtype(dtype, budget)
     weights, layouts = WeightSizes.of(config, dtype, packing, drafter), settings.layouts(config, dtype)
     step = step_scratch(config, settings.chunk_for(budget.gpu), settings.page_size)
+    step += _kept_scratch(config, layouts, settings.chunk_for(budget.gpu))
     if budget.gpu:
         step += max((hopper_prefill.scratch_bytes(one) for one in layouts if isinstance(one, PageLayout)), default=0)
     scratch = max(step + weights.operand, weights.loading) + _WORKSPACE * budget.gpu
     page_bytes = sum(layout.page_bytes for layout in layouts if isinstance(layout, PageLayout))
-    sequence_bytes = sum(layout.slot_bytes for layout in layouts if isinstance(layout, StateLayout))
+    sequence_bytes = sum(layout.slot_bytes for layout in layouts)
     slots = int(settings.max_requests or (1 if sequence_bytes else SLOTS))
     if drafter is not None:
         width, layout = settings.round_width(drafter), settings.draft_layout(drafter, config, dtype)
@@ -175,7 +179,8 @@ def plan_for(
         spans = padded_spans(int(settings.max_requests or max(slots, Settings.DEFAULT_STATES)), 1)
         scratch += _drafting_scratch(config, drafter, settings.chunk_for(budget.gpu), settings.page_size, spans, width)
         scratch, page_bytes = scratch + spans * layout.slot_bytes, page_bytes + layout.page_bytes
-    plan = MemoryPlan(budget, dtype, weights.held, scratch, settings.page_size, page_bytes, sequence_bytes, slots)
+    held = weights.held + smoothing_bytes(config, settings.format.calibration)
+    plan = MemoryPlan(budget, dtype, held, scratch, settings.page_size, page_bytes, sequence_bytes, slots)
     if not settings.checkpoints(size := plan.checkpoint_bytes):
         return plan
     # The checkpoints of two steps are in transit at once, and a step's last prompt may bring both a restore and a save.
@@ -194,6 +199,14 @@ def step_scratch(config: ModelConfig, chunk: int, page_size: int) -> int:
     sampling = spans * config.vocab * _LOGIT_COPIES
     tables = spans * pages_for(config.max_positions, page_size)
     return 4 * (max(layer, sampling) + 4 * (rows * config.hidden + tables))
+
+
+def _kept_scratch(config: ModelConfig, layouts: Sequence[Layout], chunk: int) -> int:
+    """What 16-bit tokens add to a step: a slot for each span, and the packed tokens' result in 32 bits."""
+    if not (slot := max(layout.slot_bytes for layout in layouts if isinstance(layout, PageLayout))):
+        return 0
+    spans = padded_spans(pages_for(max(chunk, PREFILL_ROWS), SPAN_ROWS), SPAN_ROWS)
+    return max(spans, SLOTS) * slot + 4 * spans * SPAN_ROWS * max(map(_heads_width, config.layers))
 
 
 def _drafting_scratch(config: ModelConfig, drafter: Drafter, chunk: int, page_size: int, spans: int, width: int) -> int:

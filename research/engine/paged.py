@@ -7,7 +7,7 @@ second tile.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,14 +17,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from models.config import AttentionConfig, GdnConfig, MlaConfig
 from models.context import Queries
-from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache
+from pallas_kernels.attention import Attention, AttentionCall, Batch, HeadNorm, Heads, PagedCache
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnState
 from pallas_kernels.matmul import Matmul
 from research.engine.batch import SPAN_ROWS
 
 type Mixer = Attention | Gdn
 """The operation behind one layer's mixer."""
-type _Carry = tuple[Queries, PagedCache, Heads | None]
+type _Carry = tuple[Queries, PagedCache, Heads]
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Paged:
     def live(self) -> Bool[Array, "spans width"]:
         return jnp.arange(self.width) < self.batch.rows[:, None]
 
-    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array | Heads) -> T:
         return function(*arrays)
 
     def attend(
@@ -51,13 +51,14 @@ class Paged:
     ) -> tuple[Queries, PagedCache]:
         assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
         q, cache = self.mixer.ingest(heads, norm, state, self.batch)
-        return self.mixer(q, cache, self.batch, scale=config.scale, window=config.window, causal=self.causal), cache
+        out = self.mixer(q, cache, self.batch, scale=config.scale, window=config.window, causal=self.causal)
+        return out, cache.settled()
 
     def append(
         self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> PagedCache:
         assert isinstance(self.mixer, Attention) and isinstance(self.batch, Batch)
-        return self.mixer.ingest(heads, norm, state, self.batch)[1]
+        return self.mixer.ingest(heads, norm, state, self.batch)[1].settled()
 
     def recur(
         self, config: GdnConfig, params: GdnParams, inputs: GdnInputs, state: GdnState
@@ -69,30 +70,30 @@ class Paged:
 class Invariant(Paged):
     """The same, 16 rows at a time, as GDN's reference works of itself. The spans of one sequence must come in order."""
 
-    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
-        return in_tiles(function, self.live, arrays)
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array | Heads) -> T:
+        return in_tiles(function, self.live, arrays, self.matmul.reference_rows)
 
     def attend(
         self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: PagedCache
     ) -> tuple[Queries, PagedCache]:
-        count = len(heads.vectors)
+        assert isinstance(self.mixer, Attention)
+        call = AttentionCall(state.layout, config.heads, self.width, config.window, self.causal)
+        if self.mixer.own_for(call):  # It gets the batch as it would on a GPU.
+            return super().attend(config, heads, norm, state)
+        count, built_in = len(heads.vectors), replace(self.mixer, own=None)
         room = max(count, 2)
         rows = jax.tree.map(lambda x: _pad(x, room, SPAN_ROWS), heads)
         spans = jax.tree.map(lambda x: _pad(x, room), self.batch)
 
-        def ahead(i: Int[Array, ""] | int) -> Heads | None:
-            """Fused with the slice of its span, partial RoPE rounds by the batch's size. So it is cut a turn early."""
-            return _slice(rows, i, 1) if config.rotary_dim else None
-
         def one_span(i: Int[Array, ""], carry: _Carry) -> _Carry:
             out, cache, heads = carry
-            span, heads = _slice(spans, i, 1), heads or _slice(rows, i, 1)
-            context = Paged(span, SPAN_ROWS, self.mixer, self.matmul, self.causal)
+            context = Paged(_slice(spans, i, 1), SPAN_ROWS, built_in, self.matmul, self.causal)
             part, cache = context.attend(config, heads, norm, cache)
-            return _update(out, part, i), cache, ahead(i + 1)
+            # Fused with the slice of its span, RoPE can round by the batch's size. So it is cut a turn early.
+            return _update(out, part, i), cache, _slice(rows, i + 1, 1)
 
         empty = jnp.zeros_like(rows.vectors[:, :, : config.heads, : state.layout.value_dim])
-        out, cache, _ = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state, ahead(0)))
+        out, cache, _ = lax.fori_loop(0, _tiles(self.batch.rows > 0, 1), one_span, (empty, state, _slice(rows, 0, 1)))
         return out[:count, : self.width], cache
 
     def append(

@@ -1,8 +1,8 @@
 """The file of a device profile: where it is, whether it holds for this card, and adding to it."""
 
+import contextlib
 import functools
 import hashlib
-import itertools
 import json
 import logging
 import os
@@ -14,7 +14,7 @@ from typing import Any
 import jax
 from filelock import FileLock
 
-from models.disk import flush
+from models.disk import data_folder, flush, set_aside
 from pallas_kernels import routes
 from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
@@ -26,14 +26,16 @@ type Source = str | os.PathLike[str]
 """`auto`, `none` or a file."""
 
 FORMAT, VERSION = "decodelab-profile", 1
+_SHIPPED = Path(__file__).with_name("shipped_profiles")
 _TILES = {"attention": Tiles, "gdn": GdnTiles, "matmul": PackedTiles}
 
 
 def find_profile(source: Source, route: str) -> Profile:
     """Only `route=auto` lets a profile change the route. One from another card or version is set aside."""
-    if source == "none" or (source == "auto" and not _is_calibrated()):
+    path = None if source == "none" else _automatic() if source == "auto" else profile_path(source)
+    if path is None:
         return NO_PROFILE
-    stored = _read(path := profile_path(source))
+    stored = _read(path)
     if mismatch := _mismatch(stored):
         _say(f"the profile {path} is set aside, since {mismatch}; experiment=calibrate makes one")
         return NO_PROFILE
@@ -47,8 +49,7 @@ def find_profile(source: Source, route: str) -> Profile:
 def profile_path(source: Source) -> Path:
     if source != "auto":
         return Path(source).expanduser()
-    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "decodelab" / "profiles"
-    return folder / f"{'-'.join(re.findall('[a-z0-9]+', jax.devices()[0].device_kind.lower()))}.json"
+    return data_folder() / "profiles" / _file_name()
 
 
 def update_profile(source: Source, entries: Mapping[str, Mapping[str, object] | None]) -> None:
@@ -60,25 +61,38 @@ def update_profile(source: Source, entries: Mapping[str, Mapping[str, object] | 
         with FileLock(path.with_name(f".{path.name}.lock")):
             stored = _read(path) if path.exists() else None
             mismatch = stored and _mismatch(stored)
-            choices = (stored["choices"] if stored and not mismatch else {}) | dict(entries)
+            choices = (stored["choices"] if stored and not mismatch else _shipped_choices(source)) | dict(entries)
             kept = {key: entry for key, entry in sorted(choices.items()) if entry is not None}
             about = {"format": FORMAT, "version": VERSION, **_machine()}
             draft.write_text(json.dumps(about | {"choices": kept}, indent=2) + "\n", encoding="utf-8")
             flush(draft)
             if mismatch:
-                names = (path.with_name(f"{path.stem}.old{n}{path.suffix}") for n in itertools.count(1))
-                old = path.rename(next(name for name in names if not name.exists()))
-                _say(f"the earlier profile is now {old}, since {mismatch}")
+                _say(f"the earlier profile is now {set_aside(path)}, since {mismatch}")
             draft.replace(path)
     except OSError as error:
         raise InputError(f"cannot write the profile {path}: {error.strerror}; give `profile` another file") from None
 
 
-def _is_calibrated() -> bool:
-    try:
-        return routes.card() is not None and profile_path("auto").exists()
-    except (OSError, RuntimeError):  # The second is for a user without a home.
-        return False
+def _file_name() -> str:
+    return f"{'-'.join(re.findall('[a-z0-9]+', jax.devices()[0].device_kind.lower()))}.json"
+
+
+def _automatic() -> Path | None:
+    """The user's profile for this card, or else the one that ships for it."""
+    if routes.card() is None:
+        return None
+    with contextlib.suppress(OSError, RuntimeError):  # The second is for a user without a home.
+        if (own := profile_path("auto")).exists():
+            return own
+    return shipped if (shipped := _SHIPPED / _file_name()).exists() else None
+
+
+def _shipped_choices(source: Source) -> dict[str, Any]:
+    """What the card's own profile starts from."""
+    shipped = _SHIPPED / _file_name()
+    return (
+        stored["choices"] if source == "auto" and shipped.exists() and not _mismatch(stored := _read(shipped)) else {}
+    )
 
 
 def _machine() -> dict[str, object]:

@@ -5,6 +5,7 @@ while a step that uses it is still queued, but it is shared only once the step t
 
 In a hybrid model a token's bits depend on whether it came in a prompt or was decoded. So there only the pages of
 prompts are shared, from a checkpoint's position, and a preempted answer is fed again as it was decoded.
+Tokens kept in 16 bits are a state too, and their prompts are shared in the same way.
 """
 
 from collections import deque
@@ -64,7 +65,7 @@ class Plan(NamedTuple):
 
 
 class Hybrid(NamedTuple):
-    """What the scheduler must know of a model with GDN layers."""
+    """What the scheduler must know of sequences that have a state: GDN's, or tokens kept in 16 bits."""
 
     checkpoints: int
     """How many the host keeps."""

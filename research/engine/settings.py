@@ -1,7 +1,8 @@
 """All that can change without loading the weights again."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import ClassVar
 
@@ -12,8 +13,10 @@ from models.drafters.load import KINDS
 from pallas_kernels.attention import PageLayout, Tiles, select_attention
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, Codec, get_format
+from pallas_kernels.formats.kivi import PerChannel
 from pallas_kernels.gdn import select_gdn
 from pallas_kernels.gdn.state import STATE_DTYPES
+from pallas_kernels.own import Kernel, OwnKernels
 from research.engine.batch import SLOTS
 from research.engine.device import parse_size
 from research.engine.paged import Mixer
@@ -57,11 +60,19 @@ class Settings:
     spec_source: str | os.PathLike[str] | None = None
     steps_per_dispatch: int = 1
     profile: str | os.PathLike[str] = "auto"
+    sink: int | None = None
+    recent: int | None = None
+    kernels: Mapping[str, Kernel] | OwnKernels | None = None
 
     def __post_init__(self) -> None:
         require_count("page_size", self.page_size)
         object.__setattr__(self, "page_size", int(self.page_size))  # It may be one of numpy's.
+        object.__setattr__(self, "kernels", OwnKernels.of(self.kernels))
         require_seed(self.seed)
+        for name in ("sink", "recent"):
+            if (count := getattr(self, name)) is not None:
+                require_count(name, count, 0)
+                object.__setattr__(self, name, int(count))
         for name in ("max_tokens", "chunk", "max_requests"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
@@ -105,7 +116,11 @@ class Settings:
         return 1 + (MAX_DRAFTS if isinstance(length, str) else length)
 
     def draft_layout(self, drafter: Drafter, config: ModelConfig, dtype: str) -> DraftLayout:
-        return DraftLayout(self.page_size, tuple(map(self._pages, drafter.attention)), config.hidden, dtype)
+        """A drafter has only pages. So it keeps no tokens in 16 bits, and quantizes each key alone."""
+        format = get_format(self.cache)
+        format = replace(format, key=format.value) if isinstance(format.key, PerChannel) else format
+        paged = replace(self, cache=format, sink=0, recent=0)
+        return DraftLayout(self.page_size, tuple(map(paged._pages, drafter.attention)), config.hidden, dtype)
 
     def chunk_for(self, gpu: bool) -> int:
         return self.chunk or (2048 if gpu else 512)
@@ -126,20 +141,34 @@ class Settings:
         mixers = [layer.mixer for layer in config.layers]
         if all(isinstance(mixer, GdnConfig) for mixer in mixers):
             raise InputError(f"all {len(mixers)} layers are GDN, and the engine needs one with attention to page")
+        pages = self._layer_pages(config)
         return [
-            StateLayout(mixer, self.state_dtype, dtype) if isinstance(mixer, GdnConfig) else self._pages(mixer)
-            for mixer in mixers
+            StateLayout(mixer, self.state_dtype, dtype) if isinstance(mixer, GdnConfig) else pages[i]
+            for i, mixer in enumerate(mixers)
         ]
 
     def mixers(self, config: ModelConfig) -> list[Mixer]:
         """Each layer's operation. Refuses what the route cannot serve, and starts JAX's backend."""
-        profile = find_profile(self.profile, self.route)
+        profile, own = find_profile(self.profile, self.route), OwnKernels.of(self.kernels)
+        if own.gdn and not any(isinstance(layer.mixer, GdnConfig) for layer in config.layers):
+            raise InputError(f"this model has no GDN layer for {own.gdn.name}; choose a hybrid, such as tiny_hybrid")
+        pages = self._layer_pages(config)
         return [
-            select_gdn(self.route, mixer, profile=profile)
+            select_gdn(self.route, mixer, profile=profile, own=own.gdn)
             if isinstance(mixer, GdnConfig)
-            else select_attention(self.route, self._pages(mixer), mixer.heads, self.tiles, profile)
-            for mixer in (layer.mixer for layer in config.layers)
+            else select_attention(self.route, pages[i], mixer.heads, self.tiles, profile, own.attention)
+            for i, mixer in enumerate(layer.mixer for layer in config.layers)
         ]
 
-    def _pages(self, mixer: AttentionConfig | MlaConfig) -> PageLayout:
-        return PageLayout(get_format(self.cache), mixer.kv_heads, mixer.head_dim, self.page_size, mixer.latent)
+    @property
+    def format(self) -> CacheFormat:
+        return get_format(self.cache).keeping(self.sink, self.recent)
+
+    def _layer_pages(self, config: ModelConfig) -> dict[int, PageLayout]:
+        mixers = config.attending
+        formats = self.format.by_layer(len(config.layers), list(mixers))
+        return {i: self._pages(mixer, formats[i]) for i, mixer in mixers.items()}
+
+    def _pages(self, mixer: AttentionConfig | MlaConfig, format: CacheFormat | None = None) -> PageLayout:
+        format = format or self.format.in_layer()
+        return PageLayout(format, mixer.kv_heads, mixer.head_dim, self.page_size, mixer.latent)

@@ -1,7 +1,8 @@
-"""What GDN layers keep in place of pages, and its copies between the device and the host."""
+"""What a sequence has beside its pages, GDN states and 16-bit tokens, and its copies to and from the host."""
 
 import functools
 from dataclasses import dataclass
+from operator import getitem
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax.sharding import Sharding, make_single_device_sharding
 from jaxtyping import Array, Int, Shaped
 
 from pallas_kernels.attention import PagedCache, PageLayout
+from pallas_kernels.attention.kept import Kept
 from pallas_kernels.gdn import GdnShape, GdnState
 from research.engine.speculation.store import DraftPool
 
@@ -36,8 +38,12 @@ type Saved = dict[str, Shaped[Array, " values"]]
 
 def empty_pool(layout: Layout, pages: int, slots: int) -> Pool:
     if isinstance(layout, PageLayout):
-        return PagedCache.empty(layout, pages)
+        return PagedCache.empty(layout, pages, slots)
     return GdnState.empty(layout.shape, slots, layout.state_dtype, layout.dtype)
+
+
+def has_slots(pool: Pool) -> bool:
+    return isinstance(pool, GdnState) or (isinstance(pool, PagedCache) and pool.kept is not None)
 
 
 def save(pools: tuple[Pool, ...], slot: int, page: int) -> Saved:
@@ -66,11 +72,19 @@ def _memory(kind: str) -> Sharding:
 
 
 def _parts(pools: tuple[Pool, ...], slot: Int[Array, ""], page: Int[Array, ""]) -> list[Pool]:
-    return [pool.seal(slot) if isinstance(pool, GdnState) else _page_of(pool, page) for pool in pools]
+    return [
+        pool.seal(slot) if isinstance(pool, GdnState) else jax.tree.map(getitem, pool, _places(pool, slot, page))
+        for pool in pools
+    ]
 
 
-def _page_of(pool: Pool, page: Int[Array, ""]) -> Pool:
-    return jax.tree.map(lambda x: x[page], pool)
+def _places(pool: Pool, slot: Int[Array, ""], page: Int[Array, ""]) -> Pool:
+    """For each of the pool's arrays, the index of the sequence's part."""
+
+    def place(part: Kept | Array) -> Kept | Array:
+        return Kept(slot, part.format) if isinstance(part, Kept) else page
+
+    return jax.tree.map(place, pool, is_leaf=lambda part: isinstance(part, Kept))
 
 
 @jax.jit
@@ -93,6 +107,6 @@ def _scatter(pools: tuple[Pool, ...], slot: Int[Array, ""], page: Int[Array, ""]
     return tuple(
         pool.restore(slot, part)
         if isinstance(pool, GdnState)
-        else jax.tree.map(lambda x, saved: x.at[page].set(saved), pool, part)
+        else jax.tree.map(lambda x, at, saved: x.at[at].set(saved), pool, _places(pool, slot, page), part)
         for pool, part in zip(pools, parts, strict=True)
     )

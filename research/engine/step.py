@@ -13,15 +13,15 @@ from jaxtyping import Array, Float, Int
 from models import Decoder
 from pallas_kernels.attention import Batch
 from pallas_kernels.errors import InputError
-from pallas_kernels.gdn import Gdn, GdnBatch, GdnState
+from pallas_kernels.gdn import Gdn, GdnBatch
 from pallas_kernels.matmul import XLA, Matmul
-from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StepBatch
+from research.engine.batch import LATEST_UNLESS_END, NO_SLOT, SLOTS, StateRows, StepBatch
 from research.engine.burst import run_burst
 from research.engine.paged import Mixer, context_for, in_tiles
 from research.engine.program import Program
 from research.engine.sampling import sample
 from research.engine.speculation.store import Progress
-from research.engine.states import Layout, Pool, empty_pool, pin
+from research.engine.states import Layout, Pool, empty_pool, has_slots, pin
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +63,7 @@ class State(NamedTuple):
     @classmethod
     def of(cls, pools: Iterable[Pool], progress: Progress | None = None) -> Self:
         state = cls(tuple(pools), jnp.zeros(SLOTS, jnp.int32), progress)
-        return pin(state) if any(isinstance(pool, GdnState) for pool in state.pools) else state
+        return pin(state) if any(map(has_slots, state.pools)) else state
 
     @classmethod
     def empty(cls, layouts: Iterable[Layout], pages: int, slots: int = 1) -> Self:
@@ -118,14 +118,14 @@ def plain_step(
     batch: StepBatch,
     taps: Sequence[int] = (),
 ) -> tuple[Outputs, State]:
-    if batch.states is None and any(isinstance(mixer, Gdn) for mixer in mixers):
-        raise InputError("a hybrid model needs the slot of each span's GDN states; give every Span a `state`")
+    if batch.states is None and any(map(has_slots, state.pools)):
+        raise InputError("GDN states and 16-bit tokens need the slot of each span; give every Span a `state`")
     x, rows = _embed(end_tokens, weights.vocabulary, state.latest, batch.tokens, batch.slots, batch.spans.rows)
     states, batch = batch.states, batch._replace(spans=batch.spans._replace(rows=rows), states=None)
     recurrent = states and GdnBatch(states.slots, batch.spans.starts, rows, states.prefill)
     pools, experts, tapped = [], [], {}
     for i, (mixer, layer, pool) in enumerate(zip(mixers, weights.layers, state.pools, strict=True)):
-        spans = recurrent if isinstance(mixer, Gdn) else batch.spans
+        spans = recurrent if isinstance(mixer, Gdn) else attending(pool, batch.spans, states)
         x, pool, touched = run_layer(mixer, matmul, layer, pool, x, spans)
         pools.append(pool)
         if i in taps:
@@ -136,6 +136,11 @@ def plain_step(
     tokens, latest = _choose(invariant, matmul, weights.vocabulary, state.latest, x, batch)
     hidden = x if invariant or x.shape[1] > 1 else None
     return Outputs(tokens, hidden, tuple(experts), tuple(tapped[i] for i in taps)), State(tuple(pools), latest)
+
+
+def attending(pool: Pool, spans: Batch, states: StateRows | None) -> Batch:
+    """The spans, with their slots if this layer keeps tokens in 16 bits."""
+    return spans._replace(slots=states.slots) if states and has_slots(pool) else spans
 
 
 @jax.jit(static_argnums=0)

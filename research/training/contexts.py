@@ -69,7 +69,7 @@ class Branches:
     def live(self) -> Bool[Array, "spans width"]:
         return self.offset + jnp.arange(self.width) < self.rows.reshape(-1, 1)
 
-    def rowwise[T](self, function: Callable[..., T], *arrays: Array) -> T:
+    def rowwise[T](self, function: Callable[..., T], *arrays: Array | Heads) -> T:
         return function(*arrays)
 
     def append(self, config: AttentionConfig | MlaConfig, heads: Heads, norm: HeadNorm | None, state: Held) -> Held:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
@@ -11,10 +11,11 @@ import numpy as np
 from models.drafters.interface import MAX_DRAFTS
 from research.engine.request import RoundCount
 
-LENGTHS = (0, 1, 2, 3, 5, 7, 11, 15)
+LENGTHS = (0, 1, 2, 3, 5, 7, 10, 13, 15)
 """What `auto` chooses from. Each compiles when it is first tried, so they are few."""
 _FIRST = 3
-_HOLD = 6  # Rounds between choices. The first and last of a run cannot be timed.
+_TRIAL = 6  # Rounds for a length on trial. The first and last of a run cannot be timed.
+_HOLD = 24  # Rounds for the best one. A choice takes host time, and a batch that is draining should compile no other.
 _SAMPLES = 9
 _MEMORY = 200  # The rounds over which acceptance is averaged.
 _PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
@@ -61,11 +62,16 @@ class AutoLength(DraftLength):
         self._seconds: dict[tuple[Load, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._run: deque[tuple[Load, int, Hashable]] = deque(maxlen=3)
         self._tried, self._accepted = np.zeros(MAX_DRAFTS), np.zeros(MAX_DRAFTS)
-        self._held = self._since_probe = 0
+        self._unseen: list[RoundCount] = []
+        self._load: Load | None = None
+        self._held = self._since_probe = self._unseen_rounds = 0
+        self._hold = _TRIAL
 
     def choose(self, load: Load) -> int:
-        if self._held >= _HOLD and (load, self.length) in self._seconds:
-            self.length, self._held = self._best(load), 0
+        if load != self._load:
+            self._load, self._held = load, 0
+        if self._held >= self._hold and (load, self.length) in self._seconds:
+            (self.length, self._hold), self._held = self._best(load), 0
         return self.length
 
     def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
@@ -82,14 +88,24 @@ class AutoLength(DraftLength):
         if len(self._run) == 3 and len(set(self._run)) == 1:
             self._seconds[self._run[0][:2]].append(now - self._last_read)
         self._last_read = now
-        self._tried *= 1 - 1 / _MEMORY
-        self._accepted *= 1 - 1 / _MEMORY
-        for length, _, accepted in counts:  # A draft that was asked for and not given counts as rejected.
-            self._tried[: min(accepted + 1, length)] += 1
-            self._accepted[:accepted] += 1
+        self._unseen += counts
+        self._unseen_rounds += 1
+        if self._unseen_rounds == _MEMORY:
+            self._tally()
+
+    def _tally(self) -> None:
+        """A draft that was asked for and not given counts as rejected."""
+        kept = (1 - 1 / _MEMORY) ** self._unseen_rounds
+        self._tried *= kept
+        self._accepted *= kept
+        for (length, _, accepted), times in Counter(self._unseen).items():
+            self._tried[: min(accepted + 1, length)] += times
+            self._accepted[:accepted] += times
+        self._unseen, self._unseen_rounds = [], 0
 
     def tokens_per_round(self) -> list[float]:
         """Expected, at each length from 0."""
+        self._tally()
         tokens, rate, standing = [1.0], 0.5, 1.0
         for tried, accepted in zip(self._tried.tolist(), self._accepted.tolist(), strict=True):
             rate = (accepted + _PRIOR * rate) / (tried + _PRIOR)
@@ -97,7 +113,8 @@ class AutoLength(DraftLength):
             tokens.append(tokens[-1] + standing)
         return tokens
 
-    def _best(self, load: Load) -> int:
+    def _best(self, load: Load) -> tuple[int, int]:
+        """A length, and its rounds."""
         timed = {k: statistics.median(self._seconds[load, k]) for k in LENGTHS if (load, k) in self._seconds}
         tokens = self.tokens_per_round()
 
@@ -106,11 +123,11 @@ class AutoLength(DraftLength):
             return tokens[length] / timed[max(k for k in timed if k <= length)]
 
         if 0 not in timed:
-            return 0
+            return 0, _TRIAL
         best = max(timed, key=lambda k: rate(k) * (_MARGIN if k == self.length else 1))
         if hopeful := [k for k in LENGTHS if k not in timed and rate(k) > _MARGIN * rate(best)]:
-            return min(hopeful, key=lambda k: abs(LENGTHS.index(k) - LENGTHS.index(best)))
+            return min(hopeful, key=lambda k: abs(LENGTHS.index(k) - LENGTHS.index(best))), _TRIAL
         if self._since_probe >= _PROBE:
             self._since_probe = 0
-            return LENGTHS[LENGTHS.index(best) + (1 if best < MAX_DRAFTS else -1)]
-        return best
+            return LENGTHS[LENGTHS.index(best) + (1 if best < MAX_DRAFTS else -1)], _TRIAL
+        return best, _HOLD

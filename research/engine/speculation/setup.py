@@ -44,14 +44,20 @@ class Speculation:
     """What takes the place of an engine's step, weights, state and scheduler."""
 
     def __init__(
-        self, drafter: Drafter, model: Model, settings: Settings, mixers: Sequence[Mixer], matmul: Matmul
+        self,
+        drafter: Drafter,
+        model: Model,
+        weights: Weights,
+        settings: Settings,
+        mixers: Sequence[Mixer],
+        matmul: Matmul,
     ) -> None:
         self.parts = DraftingStep(tuple(mixers), matmul, tuple(sorted(model.end_tokens)), tuple(drafter.taps))
         self.layout = settings.draft_layout(drafter, model.config, model.dtype)
         for layout, config in zip(self.layout.caches, drafter.attention, strict=True):
             self.parts.operations.attention.check(layout, config.heads)
         self.step = for_device(self.parts)
-        self.weights = Weights.of(model.decoder)._replace(drafter=Flat.of(drafter))
+        self.weights = weights._replace(drafter=Flat.of(drafter))
         length = settings.draft_len_for(drafter)
         self.length = AutoLength() if isinstance(length, str) else DraftLength(length)
         self.scheduler = partial(RoundScheduler, self.length, lookahead=int(drafter.reads_following))

@@ -1,7 +1,7 @@
 """The target's pass over a round's rows, and taking back those that were rejected.
 
-Pages need no rollback: what lies past a sequence's end is never read. A GDN state is left alone by the pass, which
-notes the layer's inputs, and then takes only the rows that stood.
+Pages and 16-bit tokens need no rollback: what lies past a sequence's end is never read. A GDN state is left alone by
+the pass, which notes the layer's inputs, and then takes only the rows that stood.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from pallas_kernels.matmul import Matmul
 from research.engine.batch import StepBatch
 from research.engine.paged import Invariant, Mixer, Paged, in_tiles
 from research.engine.states import Pool
-from research.engine.step import Flat, Weights, run_layer
+from research.engine.step import Flat, Weights, attending, run_layer
 
 type Hidden = Float[Array, "spans width hidden"]
 type Log = tuple[GdnParams, GdnInputs]
@@ -39,7 +39,8 @@ def verify(mixers: Sequence[Mixer], matmul: Matmul, weights: Weights, pools: Seq
         if isinstance(mixer, Gdn):
             x, logs[i] = _preview_layer(mixer, matmul, layer, pools[i], x, _recurrent(batch))
         else:
-            x, pools[i], _ = run_layer(mixer, matmul, layer, pools[i], x, batch.spans)
+            spans = attending(pools[i], batch.spans, batch.states)
+            x, pools[i], _ = run_layer(mixer, matmul, layer, pools[i], x, spans)
         outputs.append(x)
     logits = _logits(mixers[0].route == "reference", matmul, weights.vocabulary, x, batch.spans.rows)
     return Pass(logits, outputs, pools, logs)

@@ -40,7 +40,7 @@ def assert_quantized_from(packed, plain, format):
         jax.tree.map(np.testing.assert_array_equal, weight, expected)
 
 
-@pytest.mark.parametrize(("case", "format"), some(itertools.product(CASES, WEIGHT_FORMATS)))
+@pytest.mark.parametrize(("case", "format"), some(itertools.product(CASES, WEIGHT_FORMATS), (next(iter(CASES)), "q5")))
 def test_a_checkpoint_is_rounded_once_and_computes_as_its_dequantized_weights(case, format):
     """No width of these checkpoints is a whole number of groups."""
     packed, plain = (load_model(GOLDEN / case, "float32", weights=weights).decoder for weights in (format, "none"))

@@ -183,7 +183,7 @@ def test_a_step_and_a_restore_take_over_the_states_memory(hybrid):
 
 def test_the_step_timer_counts_the_states_and_only_the_experts_touched(hybrid, monkeypatch):
     """Both layers have 6 experts of width 12, of which a token takes 3. GDN has 6 matrices of 8 by 12."""
-    monkeypatch.setattr(PagedCache, "random", lambda layout, pages, _: PagedCache.empty(layout, pages))
+    monkeypatch.setattr(PagedCache, "random", lambda layout, pages, *_: PagedCache.empty(layout, pages))
     timing, expert = time_decode(hybrid, 9, batch=2, steps=2, warmup=1), 3 * 12 * 32
     assert 3 < timing.experts_touched < 6  # Equal tokens would touch 3.
     values = sum(leaf.size for leaf in jax.tree.leaves(hybrid.weights)) - 64 * 32

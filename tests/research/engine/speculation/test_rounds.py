@@ -212,3 +212,5 @@ def test_a_timed_round_verifies_and_accepts_every_draft_at_the_depth_asked(monke
     assert len(calls) == 15 and calls[-1][0].shape == (2, 4)
     for report, reached in calls[:10]:
         assert (report[:, :2].tolist(), reached.tolist()) == ([[3, 4], [3, 4]], [70, 20])
+    whole = time_round(engine, [70, 20], 3, steps=2, warmup=1, breakdown=False)
+    assert (whole.verify_ms, len(calls), calls[-1][0].tolist()) == (None, 20, calls[4][0].tolist())
