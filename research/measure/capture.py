@@ -17,6 +17,7 @@ from models import Model
 from models.config import GdnConfig
 from models.context import Cacheless
 from models.decoder import Layer
+from models.disk import write_whole
 from models.mixers import Attention, Mla
 from pallas_kernels.errors import InputError
 from research.engine.request import require_vocabulary
@@ -50,14 +51,8 @@ class Capture:
         about = {"kind": _KIND, "version": _VERSION, "scale": self.scale, "layers": self.layers, "model": self.model}
         tensors = {name: np.ascontiguousarray(getattr(self, name)) for name in _TENSORS}
         content = safetensors.numpy.save(tensors, {name: json.dumps(value) for name, value in about.items()})
-        partial = path.parent / f".{path.name}.{os.getpid()}"
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(content)
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_whole(path, content)
         except OSError as error:
             raise InputError(f"cannot write the capture {str(path)!r}: {error.strerror}") from None
 

@@ -48,7 +48,7 @@ def random_pools(layouts: Sequence[Layout], pages: int, slots: int, seed: int) -
     GDN states start at zero, and the steps fill them.
     """
     drawn = {
-        layout: jax.block_until_ready(PagedCache.random(layout, pages, jax.random.key(seed)))
+        layout: jax.block_until_ready(PagedCache.random(layout, pages, jax.random.key(seed), slots))
         for layout in dict.fromkeys(layouts)
         if isinstance(layout, PageLayout)
     }

@@ -14,6 +14,7 @@ from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnShape, GdnState, GdnTiles, select_gdn
 from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
+from pallas_kernels.own import OwnKernel
 from pallas_kernels.profile import NO_PROFILE, Profile
 from research.measure import timing
 from research.measure.operation import OperationTiming, copies_for_cold_cache, repeats
@@ -45,6 +46,7 @@ def time_gdn(
     tiles: GdnTiles | None = None,
     seed: int = 0,
     profile: Profile = NO_PROFILE,
+    own: OwnKernel | None = None,
 ) -> OperationTiming:
     """Device time per call on random normal bfloat16 rows, with the convolution, the gates and the output norm.
 
@@ -60,7 +62,7 @@ def time_gdn(
     if batch < 1 or rows < 1:
         raise InputError(f"GDN cannot take {batch} sequences of {rows} rows; give at least 1 of each")
     prefill, dtype = rows > VERIFY_WIDTH, jnp.bfloat16
-    gdn = select_gdn(route, shape, tiles, profile).calibrated(state_dtype, batch, rows, prefill)
+    gdn = select_gdn(route, shape, tiles, profile, own).calibrated(state_dtype, batch, rows, prefill)
     start, state = (
         0 if prefill else rows * math.ceil(_EARLIER_ROWS / rows),
         GdnState.empty(shape, batch, state_dtype, dtype),
@@ -98,7 +100,7 @@ def time_gdn(
         timed,
         laps * calls,
         route=gdn.route,
-        kernel=gdn.name_for(prefill),
+        kernel=gdn.kernel(state_dtype, batch, rows, prefill),
         compile_s=compile_s,
         bytes=moved,
         flops=flops,

@@ -13,6 +13,7 @@ from pallas_kernels.attention.conformance import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import XLA, Matmul, PackedTiles, PackedWeight, RowNorm, WeightFormat, get_weight_format
 from pallas_kernels.matmul.weights import Matrix
+from pallas_kernels.own import OwnKernel
 from pallas_kernels.profile import NO_PROFILE, Profile
 from pallas_kernels.routes import resolve_route
 from research.measure import timing
@@ -68,6 +69,7 @@ def time_matmul(
     tiles: PackedTiles | None = None,
     seed: int = 0,
     profile: Profile = NO_PROFILE,
+    own: OwnKernel | None = None,
 ) -> MatmulTiming:
     """Device time per call on random normal rows and weights, with every launch that the call needs.
 
@@ -75,7 +77,7 @@ def time_matmul(
     the matrix in turn, so that L2 is cold.
     """
     x, norm, weight = product.shapes()
-    matmul = Matmul(resolve_route(route), tiles, profile).calibrated(x, weight, norm, product.gated)
+    matmul = Matmul(resolve_route(route), tiles, profile, own).calibrated(x, weight, norm, product.gated)
     kernel, cuts = matmul.kernel(x, weight, product.gated), matmul.packed_tiles(x, weight, norm, product.gated)
     if tiles and tiles.given and not cuts:
         raise InputError(f"this product runs on {kernel}, which has no tiles; they are for packed_matmul")

@@ -12,13 +12,14 @@ from models.feed_forwards import Moe
 from models.quantized.packing import Packing
 from pallas_kernels.matmul.weights import Matrix, PackedWeight
 from research.engine import Engine
+from research.engine.batch import SPAN_ROWS
 from research.engine.weight_sizes import empty_parts
 from research.measure.matmul import Product
 
 
 def matmul_kernels(engine: Engine, rows: int) -> str:
     """Their names, with spaces between, for the layers' projections in a step of this many rows."""
-    names = set()
+    names, rows = set(), SPAN_ROWS if engine.route == "reference" else rows  # That route runs in tiles.
     for matrix, _, gated in (found for layer in engine.model.decoder.layers for found in _projections(layer)):
         x: Any = jax.ShapeDtypeStruct((rows, matrix.shape[-1]), engine.dtype)
         names.add(engine.matmul.kernel(x, matrix, gated))

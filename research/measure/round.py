@@ -37,22 +37,29 @@ class RoundTiming:
     """The median."""
     spread_ms: float
     """The interquartile range."""
-    draft_ms: float
+    draft_ms: float | None
     """What the round loses without its drafter."""
-    verify_ms: float
+    verify_ms: float | None
     """The target's pass alone, as far as its logits' argmax."""
-    rest_ms: float
+    rest_ms: float | None
     """Accepting, and replaying GDN states."""
     compile_s: float
 
 
 def time_round(
-    engine: Engine, lengths: Sequence[int], draft_len: int, *, steps: int = 32, warmup: int = 4, seed: int = 0
+    engine: Engine,
+    lengths: Sequence[int],
+    draft_len: int,
+    *,
+    steps: int = 32,
+    warmup: int = 4,
+    seed: int = 0,
+    breakdown: bool = True,
 ) -> RoundTiming:
     """Times greedy rounds whose rows end sequences of these lengths, on a pool of random codes as `time_decode` does.
 
     It is the dearest round: every draft is verified and accepted, and the rows are distinct tokens, which spread over
-    a model's experts.
+    a model's experts. Without `breakdown` only the whole round is compiled and timed, and its parts are None.
     """
     if (speculation := engine.speculation) is None or engine.drafter is None:
         raise InputError("a round needs a drafter; load the engine with spec=")
@@ -86,12 +93,14 @@ def time_round(
         (parts, None, 1),
         (partial(_verify_alone, parts), None, width),
     ]
-    for program, drafter, rows in programs:
+    for program, drafter, rows in programs if breakdown else programs[:1]:
         weights = engine.weights._replace(drafter=Flat.of(_Spread(drafter, vocab)))
         pace, state = time_steps(for_device(program), weights, state, partial(next_batch, rows), steps, warmup)
         paces.append(pace)
-    whole, undrafted, alone = paces
-    split = whole.ms - undrafted.ms, alone.ms, undrafted.ms - alone.ms
+    whole, split = paces[0], (None, None, None)
+    if breakdown:
+        _, undrafted, alone = paces
+        split = whole.ms - undrafted.ms, alone.ms, undrafted.ms - alone.ms
     return RoundTiming(whole.ms, whole.spread_ms, *split, sum(pace.compile_s for pace in paces))
 
 

@@ -24,6 +24,9 @@ class _Caches(NamedTuple):
     def layout(self) -> PageLayout:
         return self.pool.layout
 
+    def settled(self) -> "_Caches":
+        return self._replace(pool=self.pool.settled())
+
 
 @dataclasses.dataclass(frozen=True)
 class _Unpaged(Attention):

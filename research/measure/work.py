@@ -21,17 +21,19 @@ def weight_bytes(engine: Engine, experts: float | None = None) -> int:
     """All weights but an untied embedding, of which a step reads only a row per sequence.
 
     Of each MoE layer's routed experts, it counts as many as `experts`: by default, those of one token.
-    A packed matrix counts as it is held, with its scales.
+    A packed matrix counts as it is held, with its scales, and so do a calibrated cache's maps.
     """
-    return sum(map(_bytes, _read_weights(engine))) - round(_idle(engine, _bytes, experts))
+    smoothing = jax.tree.leaves(engine.calibrated.layers)
+    return sum(map(_bytes, _read_weights(engine) + smoothing)) - round(_idle(engine, _bytes, experts))
 
 
 def kv_bytes(engine: Engine, lengths: Sequence[int]) -> int:
-    """The codes and scales of the tokens that each layer sees, without padding."""
+    """The codes and scales, or the 16 bits, of the tokens that each layer sees, without padding."""
     return sum(
-        layout.token_bytes * _keys_seen(layer.mixer, np.array(lengths))
+        layout.bytes_read(length, window=layer.mixer.window)
         for layer, layout in zip(engine.model.config.layers, engine.layouts, strict=True)
         if isinstance(layout, PageLayout) and not isinstance(layer.mixer, GdnConfig)
+        for length in map(int, lengths)
     )
 
 
