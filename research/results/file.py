@@ -1,11 +1,11 @@
-"""results.csv: one row per measurement. Rows are only ever added."""
+"""results.csv: one row per measurement. A crash, a full disk or a second writer costs no earlier row."""
 
 import csv
+import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import pandas as pd
 from filelock import FileLock
 
 from pallas_kernels.errors import InputError
@@ -13,9 +13,10 @@ from pallas_kernels.errors import InputError
 type Row = Mapping[str, object]
 
 SCHEMA = 1  # goes up when a column changes its meaning, not when one is added
+BASELINE = "bf16"  # the format that the others are set beside
 
 # Every file has these columns; an experiment's own go between the two lists.
-_LEADING = [
+LEADING = [
     "schema",
     "experiment",
     "model",
@@ -28,41 +29,122 @@ _LEADING = [
     "status",
     "error",
 ]
-_TRAILING = ["seed", "job", "started", "commit", "decodelab_version", "jax_version", "flax_version", "python_version"]
-_TEXT = ["model", "error", "job", "commit", "data", "data_sha256", "folder", "prompt", "text", "ids", *_TRAILING[-4:]]
-_TEXT += ["profile", "spec_source", "acceptance_by_position", "given_acceptance"]
-_TEXT += ["depths", "found_by_depth", "baseline_found_by_depth"]
+TRAILING = ["seed", "job", "started", "commit", "decodelab_version", "jax_version", "flax_version", "python_version"]
 
 # A spreadsheet runs a cell that starts like a formula. Such text gets an apostrophe, which reading takes off again.
 _ESCAPED = ("=", "+", "-", "@", "\t", "\r", "\n", "'")
 
 
-def append_results(path: Path, rows: Sequence[Row]) -> None:
-    """Add rows to the file. It is replaced in one move, so a crash or a second writer loses nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        table = _read_cells(path) if path.exists() else []
-        table += [{"schema": SCHEMA} | {name: _escape(value) for name, value in row.items()} for row in rows]
-        own = dict.fromkeys(name for row in table for name in row if name not in _LEADING + _TRAILING)
-        draft = path.with_name(f".{path.name}.new")
+class ResultsFile:
+    """Adding a job's rows takes the same time however many there are.
+
+    The file is read again only after someone else has changed it. It is written anew, and replaced in one move, only
+    for a new column or in place of a failed job's rows.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.rows: list[Row] = []
+        """As they are spelled in the file, when it was last read or added to."""
+        self._columns: list[str] = []  # empty if the file cannot be added to as it stands
+        self._attempts: dict[object, dict[object, bool]] = {}  # by job and start, whether every row is ok
+        self._stamp: tuple[int, ...] | None = None
+        self._refresh()
+
+    def has_finished(self, job: str) -> bool:
+        self._refresh()
+        return any(self._attempts.get(job, {}).values())
+
+    def append(self, rows: Sequence[Row], replacing: str | None = None) -> None:
+        """`replacing` is a job whose earlier rows give way to these, unless it has finished."""
+        new = [{"schema": SCHEMA} | {name: _escape(value) for name, value in row.items()} for row in rows]
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(_beside(self.path, "lock")):
+            self._refresh()
+            if replacing in self._attempts and not self.has_finished(str(replacing)):
+                self._rewrite([*(row for row in self.rows if row.get("job") != replacing), *new])
+            elif all(name in self._columns for row in new for name in row):
+                self._extend(new)
+            else:
+                self._rewrite([*self.rows, *new])
+            self._stamp = _stamp(self.path)
+
+    def _refresh(self) -> None:
+        if (stamp := _stamp(self.path)) != self._stamp:
+            text, whole = read_content(self.path) if stamp else ("", False)
+            columns, rows = read_cells(self.path, text)
+            self._hold(columns if whole and text.endswith("\n") else [], rows)
+            self._stamp = stamp
+
+    def _hold(self, columns: list[str], rows: Sequence[Row]) -> None:
+        self._columns, self.rows, self._attempts = columns, [], {}
+        self._note(rows)
+
+    def _note(self, rows: Sequence[Row]) -> None:
+        self.rows += rows
+        for row in rows:
+            attempts, started = self._attempts.setdefault(row.get("job") or "", {}), row.get("started")
+            attempts[started] = attempts.get(started, True) and row.get("status") == "ok"
+
+    def _extend(self, rows: Sequence[Row]) -> None:
+        """What is about to be added is noted first, so that `read_content` knows a part of it for what it is."""
+        addition, note, size = _encode(self._columns, rows), _beside(self.path, "adding"), self.path.stat().st_size
+        _write(note, "wb", b"%d %d\n%b" % (SCHEMA, size, addition))
         try:
-            with draft.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
-                writer = csv.DictWriter(file, [*_LEADING, *own, *_TRAILING])
-                writer.writeheader()
-                writer.writerows(table)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            _write(self.path, "ab", addition)
+        except BaseException:
+            os.truncate(self.path, size)
+            raise
+        note.unlink()
+        self._note(rows)
+
+    def _rewrite(self, rows: Sequence[Row]) -> None:
+        own = dict.fromkeys(name for row in rows for name in row)
+        columns = [*LEADING, *(name for name in own if name not in LEADING + TRAILING), *TRAILING]
+        draft = _beside(self.path, "new")
+        try:
+            _write(draft, "wb", _encode(columns, [dict(zip(columns, columns, strict=True)), *rows]))
+            draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
+        _beside(self.path, "adding").unlink(missing_ok=True)
+        self._hold(columns, rows)
 
 
-def read_results(path: str | Path) -> pd.DataFrame:
-    """The rows of a results file, or of the one in a folder, with text as it was given."""
-    path = Path(path) / "results.csv" if Path(path).is_dir() else Path(path)
-    _read_cells(path)
-    frame = pd.read_csv(path, dtype=dict.fromkeys(_TEXT, str), keep_default_na=False, na_values=[""])
-    return frame.map(lambda cell: cell.removeprefix("'") if isinstance(cell, str) else cell)
+def read_content(path: Path) -> tuple[str, bool]:
+    """The file's text, less the rows of a writer that stopped partway, and whether that is all of it."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
+    try:
+        head, _, addition = _beside(path, "adding").read_bytes().partition(b"\n")
+        size = int(head.removeprefix(b"%d " % SCHEMA))
+    except (OSError, ValueError):
+        addition, size = b"", len(content)
+    torn = size < len(content) < size + len(addition) and addition.startswith(content[size:])
+    try:
+        return (content[:size] if torn else content).decode("utf-8-sig"), not torn
+    except UnicodeDecodeError:
+        raise _not_ours(path) from None
+
+
+def read_cells(path: Path, text: str) -> tuple[list[str], list[Row]]:
+    """The header and the rows of the text of a file, which must be one of ours."""
+    csv.field_size_limit(2**31 - 1)  # a long prompt is one cell
+    reader = csv.DictReader(io.StringIO(text.lstrip("\r\n"), newline=""))
+    try:
+        rows: list[Row] = [row for row in reader if any(row.values())]
+    except csv.Error:
+        raise _not_ours(path) from None
+    columns = list(reader.fieldnames or [])
+    if (columns and "schema" not in columns) or any(row["schema"] != str(SCHEMA) or None in row for row in rows):
+        raise _not_ours(path)
+    return columns, rows
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(f"{str(path)!r} is not a results file of schema {SCHEMA}; move it, or choose another folder")
 
 
 def _escape(value: object) -> object:
@@ -72,19 +154,27 @@ def _escape(value: object) -> object:
     return f"'{text}" if text.startswith(_ESCAPED) else text
 
 
-def _read_cells(path: Path) -> list[Row]:
-    """The rows as they are spelled in the file, which must be one of ours."""
-    refusal = f"{str(path)!r} is not a results file of schema {SCHEMA}; move it, or choose another folder"
-    csv.field_size_limit(2**31 - 1)  # a long prompt is one cell
+def _encode(columns: Sequence[str], rows: Iterable[Row]) -> bytes:
+    text = io.StringIO(newline="")
+    csv.DictWriter(text, columns).writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _write(path: Path, mode: str, content: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name}.{suffix}")
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
     try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file)
-            rows: list[Row] = list(reader)
-            columns = reader.fieldnames or _LEADING
-    except OSError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from None
-    except (UnicodeDecodeError, csv.Error):
-        raise InputError(refusal) from None
-    if "schema" not in columns or any(row["schema"] != str(SCHEMA) or None in row for row in rows):
-        raise InputError(refusal)
-    return rows
+        with path.open("rb") as file:  # A network file system answers from its cache unless the file is opened.
+            status = os.fstat(file.fileno())
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns

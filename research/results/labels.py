@@ -10,6 +10,7 @@ from matplotlib.transforms import Bbox
 
 _SIZE = 8  # of the font, in points
 _GAP = 6
+_FARTHEST = 12  # lines of text between a point and its name
 
 
 def name_points(ax: Axes, names: Sequence[str], points: Float[np.ndarray, "names 2"], inches: float) -> None:
@@ -19,7 +20,7 @@ def name_points(ax: Axes, names: Sequence[str], points: Float[np.ndarray, "names
     taken = [Bbox.from_bounds(x - 4, y - 4, 8, 8) for x, y in places]
     for name, point, (x, y) in zip(names, points, places, strict=True):
         width = 0.62 * _SIZE * len(name)
-        rises = [sign * (line + 0.7) * (_SIZE + 2) for line in range(len(names)) for sign in (1, -1)]
+        rises = [sign * (line + 0.7) * (_SIZE + 2) for line in range(min(len(names), _FARTHEST)) for sign in (1, -1)]
         boxes = {
             (dx, dy): Bbox.from_bounds(x + dx - width * (dx < 0), y + dy - _SIZE / 2, width, _SIZE)
             for dy, dx in itertools.product(rises, (_GAP, -_GAP))

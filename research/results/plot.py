@@ -10,13 +10,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullLocator
 
+from research.results.file import BASELINE
 from research.results.labels import name_points
-from research.results.table import BASELINE, setting_labels, with_speedup
+from research.results.table import setting_labels, with_speedup
 
 type _Values = Float[np.ndarray, " formats"]
 
 _KL_FLOOR = 1e-6  # On the logarithmic axis, a smaller divergence is drawn here.
 _INCHES = 5.0  # about the side of a panel
+_MOST_FRONTS = 10  # as many as there are colours
+_MOST_NAMES = 40
 
 
 def plot_formats(frame: pd.DataFrame) -> Figure:
@@ -24,6 +27,9 @@ def plot_formats(frame: pd.DataFrame) -> Figure:
     frame = with_speedup(frame.query("status == 'ok'"))
     frame = frame.assign(label=setting_labels(frame), mib=_held_bytes(frame) / 2**20)
     frame = frame.drop_duplicates(["cache", "label"], keep="last")
+    labels = list(frame["label"].unique())
+    frame = frame.loc[frame["label"].isin(labels[:_MOST_FRONTS])]
+    cut = f"\nThe first {_MOST_FRONTS} of {len(labels)} settings" * (len(labels) > _MOST_FRONTS)
     series = [rows for _, rows in frame.groupby("label", sort=False)]
     panels = {"mib": "MiB held for one window, in whole pages"}
     if "speedup" in frame:
@@ -42,7 +48,7 @@ def plot_formats(frame: pd.DataFrame) -> Figure:
             _draw(ax, rows, column, f"C{number}")
         _finish(ax, frame, column, title)
     figure.legend(handles=legend, loc="outside lower center", fontsize=8, frameon=False)
-    figure.suptitle(literal(_title(frame)), fontsize=9, wrap=True)
+    figure.suptitle(literal(_title(frame) + cut), fontsize=9, wrap=True)
     return figure
 
 
@@ -84,6 +90,9 @@ def _finish(ax: Axes, frame: pd.DataFrame, column: str, title: str) -> None:
     ax.xaxis.set_minor_locator(NullLocator())
     ax.spines[["top", "right"]].set_visible(False)
     drawn = np.isfinite(y)
+    if drawn.sum() > _MOST_NAMES:  # Then a format is named only once.
+        drawn &= ~frame["cache"].duplicated().to_numpy()
+        drawn &= np.cumsum(drawn) <= _MOST_NAMES
     name_points(ax, [literal(name) for name in frame["cache"][drawn]], np.column_stack([x, y])[drawn], _INCHES)
 
 
@@ -94,7 +103,7 @@ def _legend(frame: pd.DataFrame) -> list[Line2D]:
     entries = [entry("Pareto front", line="--"), entry("beaten by another format", markerfacecolor="white")]
     if "kl_low" in frame and len(frame["kl_low"].dropna()):
         entries.append(entry("95% bootstrap interval over windows", marker="|", markersize=10))
-    labels = frame["label"].unique()
+    labels = list(frame["label"].unique())
     return entries + [entry(literal(label), f"C{number}") for number, label in enumerate(labels) if len(labels) > 1]
 
 

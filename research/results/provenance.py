@@ -1,5 +1,6 @@
 """Which code produced a row."""
 
+import json
 import platform
 import subprocess
 import tomllib
@@ -31,13 +32,21 @@ def _version() -> str:
 
 
 def _commit() -> str:
-    """The checkout's commit, with `-dirty` if it has edits, or `unknown`."""
+    """The checkout's commit, with `-dirty` if it has edits; that of an install from a git URL; or `unknown`."""
     if not (_ROOT / ".git").exists():  # git would look further up, and find the project that we are installed in
-        return "unknown"
+        return _installed_commit()
     try:
         commit = _git("rev-parse", "--short=12", "HEAD")
         return f"{commit}-dirty" if _git("status", "--porcelain", "--untracked-files=no") else commit
     except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _installed_commit() -> str:
+    try:
+        origin = json.loads(metadata.distribution("decodelab").read_text("direct_url.json") or "{}")
+        return origin["vcs_info"]["commit_id"][:12]
+    except (metadata.PackageNotFoundError, KeyError):
         return "unknown"
 
 

@@ -1,13 +1,15 @@
-"""The rows of one experiment as a table for the terminal."""
+"""The rows of one experiment as a table: its settings, its measurements and the notes below it."""
 
 import json
+import re
 import textwrap
 from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 
-BASELINE = "bf16"
+from research.results.file import BASELINE, LEADING, TRAILING
+
 _ENOUGH_WINDOWS = 16  # A bootstrap over fewer gives intervals that are too narrow.
 
 type _Metrics = dict[str, tuple[str, Callable[[Any], str]]]
@@ -32,22 +34,25 @@ _SETTINGS = [
     ),
     *("spec", "spec_source", "spec_weights_origin", "draft_len"),
     *("layer", "workload", "task", "lengths", "rows", "heads", "kv_heads", "head_dim", "latent", "sliding_window"),
-    *("block", "stages", "warpgroups", "ctas", "split", "copy"),
+    *("block", "stages", "warpgroups", "ctas", "split", "copy", "own_kernels"),
     *("chunk", "closing_call", "steps_per_dispatch", "max_tokens"),
     *("key_heads", "value_heads", "inputs", "outputs", "tiles", "splits", "teams", "depth", "ahead"),
     *("operation", "candidate", "verdict"),
     *("prompt", "chat", "temperature", "top_k", "top_p", "seed"),
     *("steps", "learning_rate", "folder"),
     *("trials", "depths"),
+    *("side", "codec", "exact", "budget", "cache_file"),
 ]
 _METRICS: _Metrics = {
     "kv_bytes_per_token": ("bytes/token", "{:,.0f}".format),
     "state_bytes_per_sequence": ("state bytes", "{:,.0f}".format),
+    "side_bytes_per_token": ("bytes/token", "{:,.0f}".format),
     "train_loss": ("loss", "{:.3f}".format),
     "held_out_loss": ("held-out loss", "{:.3f}".format),
     "perplexity": ("perplexity", "{:.3f}".format),
     "perplexity_change": ("change", "{:+z.2%}".format),
     "kl": ("KL (nats)", "{:.6f}".format),
+    "predicted_kl": ("predicted KL", "{:.6f}".format),
     "top1_agreement": ("top-1", "{:.1%}".format),
     "needles": ("codes", "{:.0f}".format),
     "found_by_depth": ("found", str),
@@ -100,19 +105,26 @@ def summary(frame: pd.DataFrame) -> str:
     if speculation:
         done = _speculation_rows(done)
     varying = varying_settings(done)
-    constant = [name for name in _settings(done) if name not in varying]
-    heading = ", ".join(f"{name}={_setting(done[name].iloc[0])}" for name in constant)
+    lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {constant_settings(done)}", 100), ""]
     done = with_speedup(done)
-    lines = [textwrap.fill(f"{done['experiment'].iloc[0]}: {heading}", 100), ""]
-    lines += _speculation_lines(done, varying) if speculation else [_table(done, varying, _METRICS), ""]
+    lines += _speculation_lines(done, varying) if speculation else [_table(done, varying, _metrics(done)), ""]
     if "text" in done:  # as JSON, which shows control characters and never sends them to the terminal
         for label, row in zip(setting_labels(done), done.fillna({"text": ""}).to_dict("records"), strict=True):
             text = json.dumps(row["text"], ensure_ascii=False)
             said = text if row["text"] or "ids" not in row else f"no text; ids {row['ids']}"
             lines += [f"{f'{row["cache"]} {label}'.strip()}: {said}", ""]
-    if "perplexity_change" in done:
+    lines += notes(done)
+    if failed:
+        lines.append(f"{failed} more failed: see the status and error columns.")
+    return "\n".join(lines)
+
+
+def notes(done: pd.DataFrame) -> list[str]:
+    """What a reader of these rows must know."""
+    lines, speculation = [], "plain_ms_per_step" in done
+    if "perplexity_change" in done and "windows" in done:
         lines += _interval_notes(done["windows"].dropna().tolist())
-    if "lost" in done:
+    if "baseline_found" in done:
         lines.append("Found codes are counted by depth. Lost ones are those that only the unquantized cache found.")
         if 0 in set(done["baseline_found"]):
             lines.append("Where the unquantized cache found no code, the row says nothing of the format.")
@@ -127,11 +139,32 @@ def summary(frame: pd.DataFrame) -> str:
         lines.append("With random weights, acceptance and the rates that follow from it mean nothing.")
     if "reference" in set(done["route"]) and (speculation or _time_column(done)):
         lines.append("Times on the reference route are plain XLA's. They do not rank formats on the GPU kernels.")
-    if "sequences" in done:
+    if "roofline_fraction" in done and any(done["roofline_fraction"] > 1):
+        lines.append("The roofline is the rate of a copy. A call that mostly reads can pass 100% of it.")
+    if any(any(done[part] < 0) for part in ("draft_ms", "rest_ms") if part in done):
+        lines.append("A round's parts are differences between timed programs. A negative one is lost in their noise.")
+    if "projected_speedup" in done:
+        lines.append("The projected speed-up is worked out from the acceptance that you gave. It was not measured.")
+    if "capacity" in set(done["experiment"]):
         lines.append("These sizes are planned from shapes: nothing was allocated or run.")
-    if failed:
-        lines.append(f"{failed} more failed: see the status and error columns.")
-    return "\n".join(lines)
+    return lines
+
+
+def constant_settings(frame: pd.DataFrame) -> str:
+    varying = varying_settings(frame)
+    return ", ".join(f"{name}={setting_text(frame[name].iloc[0])}" for name in _settings(frame) if name not in varying)
+
+
+def metric_cells(frame: pd.DataFrame) -> dict[str, tuple[str, list[str]]]:
+    """For each column that is a measurement, its title and its cells."""
+    metrics = {name: shown for name, shown in (_metrics(frame) | _ROUND_METRICS).items() if name in frame}
+    return {name: (title, _measured_cells(frame, name, show)) for name, (title, show) in metrics.items()}
+
+
+def own_metrics(frame: pd.DataFrame) -> list[str]:
+    """The numbers that an experiment of the user's own adds, less the ends of their intervals."""
+    names = [name for name in _own_columns(frame) if frame[name].dtype.kind in "iuf"]
+    return [name for name in names if name not in {f"{other}_{end}" for other in names for end in ("low", "high")}]
 
 
 def has_random_weights(frame: pd.DataFrame) -> bool:
@@ -146,7 +179,7 @@ def varying_settings(frame: pd.DataFrame) -> list[str]:
 def setting_labels(frame: pd.DataFrame) -> pd.Series:
     """For each row, what sets it apart from others of its format. Rows of one label can be compared."""
     varying = varying_settings(frame)
-    labels = [", ".join(f"{name}={_setting(row[name])}" for name in varying) for _, row in frame.iterrows()]
+    labels = [", ".join(f"{name}={setting_text(row[name])}" for name in varying) for _, row in frame.iterrows()]
     return pd.Series(labels, frame.index)
 
 
@@ -160,8 +193,13 @@ def with_speedup(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _table(frame: pd.DataFrame, varying: list[str], metrics: _Metrics) -> str:
+    if "own_kernels" in frame:  # What ran, in place of what was asked for.
+        ran = [name for name in ("kernel", "gdn_kernel", "matmul_kernel") if name in frame]
+        varying = [*(name for name in varying if name != "own_kernels"), *ran]
+        if frame.duplicated(["cache", *varying]).any():  # It declined the call, so only the request differs.
+            varying.append("own_kernels")
     return pd.DataFrame(
-        {name: frame[name].map(_setting) for name in ("cache", *varying)}
+        {name: frame[name].map(setting_text) for name in ("cache", *varying)}
         | {title: _measured_cells(frame, name, show) for name, (title, show) in metrics.items() if name in frame}
     ).to_string(index=False)
 
@@ -169,7 +207,7 @@ def _table(frame: pd.DataFrame, varying: list[str], metrics: _Metrics) -> str:
 def _measured_cells(frame: pd.DataFrame, name: str, show: Callable[[Any], str]) -> list[str]:
     """Each value, and in brackets its interval where it has one."""
     values = _cells(frame[name], show)
-    if f"{name}_low" not in frame:
+    if not {f"{name}_low", f"{name}_high"} <= set(frame):
         return values
     lows, highs = (_cells(frame[f"{name}_{end}"], show) for end in ("low", "high"))
     brackets = ["" if low == "-" else f" [{low}, {high}]" for low, high in zip(lows, highs, strict=True)]
@@ -213,14 +251,29 @@ def _speculation_lines(frame: pd.DataFrame, varying: list[str]) -> list[str]:
             lines.append(f"Acceptance by position, {workload}: {shares}")
     if "same_as_plain" in frame and min(frame["same_as_plain"].dropna()) < 1:
         lines.append("Some greedy answers differ from plain decoding's: see the same_as_plain column.")
-    if "projected_speedup" in frame:
-        lines.append("The projected speed-up is worked out from the acceptance that you gave. It was not measured.")
     return lines
 
 
 def _settings(frame: pd.DataFrame) -> list[str]:
     sizes = [] if "lengths" in frame else ["context", "batch"]  # `lengths` says both
-    return [name for name in (*_SETTINGS, *sizes) if name in frame]
+    own = [name for name in frame.columns if name.startswith("args.")]
+    own += [name for name in _own_columns(frame) if frame[name].dtype.kind not in "iuf"]
+    return [name for name in (*_SETTINGS, *sizes, *own) if name in frame]
+
+
+def _metrics(frame: pd.DataFrame) -> _Metrics:
+    metrics = _METRICS | {name: (name, "{:,.6g}".format) for name in own_metrics(frame)}
+    states = "state_bytes_per_sequence"
+    if states in frame and not any(frame[states].dropna()):
+        del metrics[states]
+    return metrics
+
+
+def _own_columns(frame: pd.DataFrame) -> list[str]:
+    if not any("." in str(name) for name in set(frame["experiment"])):  # It is named `module.function`.
+        return []
+    known = {*LEADING, *TRAILING, *_SETTINGS, *_METRICS, "context", "batch", "overrides", "text"}
+    return [name for name in frame.columns if name not in known and not re.fullmatch(r"args\..*|.*_hash", name)]
 
 
 def _time_column(frame: pd.DataFrame) -> str | None:
@@ -229,10 +282,10 @@ def _time_column(frame: pd.DataFrame) -> str | None:
 
 
 def _cells(column: Any, show: Callable[[Any], str]) -> list[str]:
-    return ["-" if pd.isna(value) else show(value) for value in column]
+    return ["-" if pd.isna(value) else value if isinstance(value, str) else show(value) for value in column]
 
 
-def _setting(value: Any) -> str:
+def setting_text(value: Any) -> str:
     if isinstance(value, str):
         return value if value.isprintable() else repr(value)
     return "-" if pd.isna(value) else str(value).removesuffix(".0")

@@ -24,6 +24,16 @@ def test_a_smaller_cache_that_is_slower_shows_beside_the_baseline_of_its_own_set
     assert ["fp8", "64", "1,024", "0.004000", "40.0", "2.00x"] in lines
 
 
+def test_figures_that_look_impossible_are_explained():
+    frame = compared("hopper", *ROWS[:2])
+    assert "can pass 100%" in summary(frame.assign(roofline_fraction=[1.04, None]))
+    assert "can pass 100%" not in summary(frame.assign(roofline_fraction=[0.98, None]))
+    rounds = frame.assign(job="a", workload="filled", task="all", plain_ms_per_step=9.0, draft_ms=1.0, rest_ms=0.5)
+    assert "noise" not in summary(rounds)
+    assert "noise" in summary(rounds.assign(draft_ms=[1.0, -0.2]))
+    assert "noise" in summary(rounds.assign(rest_ms=[-0.2, None]))
+
+
 def test_times_of_the_reference_route_rank_nothing():
     frame = compared("reference", *ROWS)
     assert "vs bf16" not in summary(frame)
@@ -56,6 +66,14 @@ def test_the_plot_goes_by_the_bytes_held_and_draws_the_intervals():
     places = {name.get_text(): name.xyann for name in ax.texts}
     assert list(places) == ["tie", "twin", "worse", "windowed"]
     assert places["tie"] != places["twin"]
+
+
+def test_the_plot_of_a_large_sweep_takes_ten_settings_and_names_each_format_once():
+    rows = [(f"f{n}", 16 * pages, 64 * n, 1 / n, None) for pages in range(1, 101) for n in range(1, 6)]
+    figure = plot_formats(compared("reference", *rows))
+    assert len(drawn(figure.axes[0], "front")) == 10
+    assert [name.get_text() for name in figure.axes[0].texts] == ["f1", "f2", "f3", "f4", "f5"]
+    assert "first 10 of 100 settings" in figure.get_suptitle()
 
 
 def test_random_weights_and_failures_are_pointed_out():
