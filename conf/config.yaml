@@ -10,7 +10,12 @@ defaults:
   - data: pydoc
   - experiment: compare # last, so that an experiment can change the defaults above
 
+args: {} # for an experiment of your own
 out: runs/default
+sweep: # for -m
+  isolate: true # false runs the jobs in the calling process
+  timeout: null # seconds for each job
+trace: false # true saves a profiler trace of a step of experiment=decode
 seed: 0
 route: auto
 profile: auto # calibrated routes and tiles: the card's own, none, or a file
@@ -34,6 +39,16 @@ cache:
   page_size: 64
   key: null # the format whose key codec to use instead
   value: null
+  sink: null # the first tokens to keep in 16 bits; null is the format's own, which is 0 for most
+  recent: null # and the most recent
+  layers: null # other codecs for some layers: {0:int8,1-3:int8+rot4,-1:bf16}
+  calibrated: null # true smooths any quantized format by the model's statistics, as rot4_cal is
+  calibration:
+    text: null # a file to gather them on; null is the docstrings of Python's standard library
+    file: null # where they are saved; null is the user's data folder
+    tokens: null # 4096
+    positions: null # the longest sequence served; null is the workload's, or else the model's limit
+    diagonal: null # true smooths only keys, channel by channel
   _target_: null # module.Class, a codec of your own
   args: {} # its arguments
 
@@ -52,6 +67,13 @@ needles:
   depths: [33, 66, 90] # in percent of a document
   grid: false # true gives each depth a document of its own
   trials: 1 # documents for each row
+
+sensitivity:
+  codecs: null # the formats whose codecs are tried, beside the cache's own
+  exact: false # true runs the rest of the model after each trial
+
+search:
+  budget: null # bytes per token over all layers; null is the cache's own
 
 attention:
   heads: null # null takes the model's
@@ -82,6 +104,7 @@ prompts: null # a .txt or .jsonl file with a prompt on each line, for experiment
 speculation:
   workloads: null # any of chat, document and filled; null chooses by the model and the other keys
   runs: 1 # of each answer; the median counts
+  breakdown: true # of a round into draft, verify and the rest, which compiles two more programs
   acceptance: null # by position, for projected_speedup
 
 train:

@@ -8,10 +8,12 @@ from experiments.engines import load_engine
 from models import load_config
 from models.config import GdnConfig
 from pallas_kernels.errors import InputError
+from pallas_kernels.formats import CacheFormat
 from pallas_kernels.routes import resolve_route
 from research.engine.profiles import find_profile
-from research.measure.attention import Workload, replay_error, time_attention
+from research.measure.attention import AttentionTiming, Workload, replay_error, time_attention
 from research.measure.capture import Capture, capture
+from research.measure.timing import Timing
 from research.results import Row
 from research.text import cut_windows, read_text
 
@@ -29,16 +31,43 @@ def run(config: Config) -> list[Row]:
 
 
 def time_kernel(config: Config) -> Row:
-    """On random data."""
+    """On random data. Where layers have different codecs, it is the mean call over them."""
     work, cache, profile = workload(config), config.cache, find_profile(config.profile, config.route)
-    timing = time_attention(
-        work, cache.format, cache.page_size, config.route, config.kernel.tiles, config.seed, profile
-    )
+    tiles, own = config.kernel.tiles, config.kernel.own.attention
+    formats = layer_formats(config)
+    timed = {
+        format: time_attention(work, format, cache.page_size, config.route, tiles, config.seed, profile, own=own)
+        for format in dict.fromkeys(formats)
+    }
+    timing = _mean([timed[format] for format in formats])
     shape = {name: getattr(work, name) for name in ("rows", "heads", "kv_heads", "head_dim")}
     shape |= ({"latent": work.latent} if work.latent else {}) | {"sliding_window": work.window}
     # Formats are compared within a route. Where a profile takes another, `kernel` says so.
     ran = {"profile": profile.name, "route": resolve_route(config.route)}
     return {**describe_lengths(work.lengths), **shape, **dataclasses.asdict(timing), **ran}
+
+
+def layer_formats(config: Config) -> list[CacheFormat]:
+    """Each attention layer's, with the calibration that stands around it."""
+    format, model = config.cache.format, load_config(config.model.name)
+    formats = format.by_layer(len(model.layers), list(model.attending)).values()
+    return [dataclasses.replace(one, calibration=format.calibration) for one in formats]
+
+
+def _mean(timings: list[AttentionTiming]) -> AttentionTiming:
+    if len(distinct := list(dict.fromkeys(timings))) == 1:
+        return timings[0]
+    total = Timing(sum(one.us_per_call for one in timings) / 1e6, sum(one.us_spread for one in timings) / 1e6)
+    names = {name: " ".join(sorted({getattr(one, name) for one in distinct})) for name in ("route", "kernel", "launch")}
+    return AttentionTiming.of(
+        total,
+        len(timings),
+        bytes=sum(one.bytes for one in timings) // len(timings),
+        flops=timings[0].flops,
+        compile_s=sum(one.compile_s for one in distinct),
+        relative_error=max(one.relative_error for one in distinct),
+        **names,
+    )
 
 
 def workload(config: Config) -> Workload:
@@ -80,5 +109,6 @@ def _replay(config: Config, captured: Capture, path: str) -> list[Row]:
         "data": path,
         "window": captured.keys.shape[1],
     }
-    layers = replay_error(captured, config.cache.format, config.cache.page_size, config.route, config.kernel.tiles)
+    cache, kernel = config.cache, config.kernel
+    layers = replay_error(captured, cache.format, cache.page_size, config.route, kernel.tiles, kernel.own.attention)
     return [about | dataclasses.asdict(layer) for layer in layers]

@@ -59,8 +59,8 @@ def _operations(config: Config) -> list[Operation]:
     model, names, rows = load_config(config.model.name), config.calibrate.names(), config.attention.rows
     batch, common, found = padded_spans(len(config.sequence_lengths()), 1), (config.route, config.seed), []
     if "attention" in names and rows <= VERIFY_WIDTH:
-        cache = config.cache
-        found.append(candidates.for_attention(attention.workload(config), cache.format, cache.page_size, *common))
+        work, formats = attention.workload(config), dict.fromkeys(attention.layer_formats(config))
+        found += [candidates.for_attention(work, format, config.cache.page_size, *common) for format in formats]
     if "gdn" in names:
         shapes = dict.fromkeys(layer.mixer for layer in model.layers if isinstance(layer.mixer, GdnConfig))
         found += [candidates.for_gdn(shape, batch, rows, config.model.state_dtype, *common) for shape in shapes]

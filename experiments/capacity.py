@@ -27,7 +27,7 @@ def run(config: Config) -> list[Row]:
             "kernel": "none",
             "dtype": plan.dtype,
             "kv_bytes_per_token": token_bytes,
-            **describe_states(plan, config.model.state_dtype),
+            **describe_states(plan, load_config(config.model.name), config.model.state_dtype),
             "budget_bytes": plan.budget.usable,
             "model_bytes": plan.weights,
             "state_bytes": plan.states,

@@ -1,21 +1,24 @@
 """The typed config of one job. Its defaults are in conf/, and docs/experiments.md describes every key."""
 
-import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from experiments.kernels import KernelChoice
 from experiments.targets import find_target
 from models import PRESETS
 from models.model import weights_origin
-from pallas_kernels.attention import Tiles
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, Codec, get_format
+from pallas_kernels.formats.builtin import NAMED
+from pallas_kernels.formats.compose import composed, paired
+from pallas_kernels.formats.file import FormatFile, is_format_file
 from pallas_kernels.matmul import PackedTiles
 from research.engine.device import card_budget
 from research.engine.sampling import require_seed
 
 MIXED = tuple(1024 << i for i in range(7) for _ in range(2))
+_MOST_SEQUENCES = 65_536
 WORKLOADS = ("chat", "document", "filled")
 DRAFTING = ("speculation", "generate", "prefill", "concurrency", "capacity", "train")
 """The experiments that take a drafter."""
@@ -49,6 +52,18 @@ class WeightsChoice:
 
 
 @dataclass
+class CalibrationChoice:
+    text: str | None = None
+    file: str | None = None
+    tokens: int | None = None
+    positions: int | None = None
+    diagonal: bool | None = None
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass
 class CacheChoice:
     name: str
     page_size: int
@@ -56,13 +71,45 @@ class CacheChoice:
     value: str | None
     _target_: str | None
     args: dict[str, Any]
+    sink: int | None = None
+    recent: int | None = None
+    layers: Any = None  # a mapping of layers to formats
+    calibrated: bool | None = None
+    calibration: CalibrationChoice = field(default_factory=CalibrationChoice)
 
     @property
     def format(self) -> CacheFormat:
+        base, file = self._base(), self.file()
+        return composed(base, file.layers, file.sink, file.recent, file.calibration)
+
+    def file(self) -> FormatFile:
+        """The same as a file. Only a format that quantizes is calibrated."""
+        base = self._base()
+        if base.calibration and self.calibrated is False:
+            raise InputError(
+                f"{base.name} is always calibrated; for less, give cache=rot4 cache.sink=4 cache.recent=32"
+            )
+        wanted = base.calibration or (self.calibrated and composed(base, self.layers).quantizes)
+        calibration = self.calibration.given() if wanted else None
+        return FormatFile(None if self._target_ else base.name, self.layers, self.sink, self.recent, calibration)
+
+    def spelled_out(self) -> "CacheChoice":
+        """If `name` is a file, with its content in place of the keys that are not set."""
+        if not is_format_file(self.name):
+            return self
+        file = FormatFile.read(self.name)
+        if file.format is not None or self._target_ is None:
+            get_format(self.name)  # It refuses a bad file by its name.
+        stored = {"layers": file.layers, "sink": file.sink, "recent": file.recent}
+        stored["calibrated"] = None if file.calibration is None else True
+        unset = {name: value for name, value in stored.items() if getattr(self, name) is None}
+        calibration = CalibrationChoice(**(file.calibration or {}) | self.calibration.given())
+        return replace(self, name=file.format or "custom", calibration=calibration, **unset)
+
+    def _base(self) -> CacheFormat:
         """The key codec of one format and the value codec of another make the format `first+second`."""
         rest = self.name if self._target_ is None else self._own_format(self._target_)
-        keys, values = get_format(self.key or rest), get_format(self.value or rest)
-        return keys if keys == values else CacheFormat(f"{keys.name}+{values.name}", keys.key, values.value)
+        return paired(get_format(self.key or rest), get_format(self.value or rest))
 
     def _own_format(self, target: str) -> CacheFormat:
         found = find_target("cache", target, Codec, self.args, CacheFormat)
@@ -74,20 +121,6 @@ class CacheChoice:
             raise
         except Exception as error:  # A class's own code can raise anything.
             raise InputError(f"cache._target_={target} cannot be made: {type(error).__name__}: {error}") from error
-
-
-@dataclass
-class KernelChoice:
-    block: int | None
-    stages: int | None
-    warpgroups: int | None
-    ctas: int | None
-    split: bool
-    copy: str | None
-
-    @property
-    def tiles(self) -> Tiles:
-        return Tiles(**dataclasses.asdict(self))
 
 
 @dataclass
@@ -134,6 +167,27 @@ class NeedlesChoice:
 
 
 @dataclass
+class SensitivityChoice:
+    codecs: Any  # a format's name or a list of them
+    exact: bool
+
+    def formats(self) -> dict[str, CacheFormat]:
+        names = self.codecs if isinstance(self.codecs, list) else [self.codecs]
+        formats = [get_format(str(name)) for name in names if name is not None]
+        if odd := next((one for one in formats if one.name not in NAMED or not one.only_codecs), None):
+            raise InputError(
+                f"sensitivity.codecs cannot have {odd.name}; "
+                "give the names of formats without 16-bit tokens or a calibration: [int8,rot4]"
+            )
+        return {format.name: format for format in formats}
+
+
+@dataclass
+class SearchChoice:
+    budget: int | None
+
+
+@dataclass
 class AttentionChoice:
     heads: int | None
     kv_heads: int | None
@@ -163,6 +217,7 @@ class MatmulChoice:
 class SpeculationChoice:
     workloads: Any  # a name or a list of them
     runs: int
+    breakdown: bool
     acceptance: list[float] | None
 
     def names(self) -> list[str]:
@@ -197,9 +252,20 @@ class CalibrateChoice:
 
 
 @dataclass
+class SweepChoice:
+    isolate: bool
+    timeout: float | None
+    launcher: dict[str, Any] | None = None
+    """What `hydra/launcher` and `hydra.launcher.*` choose."""
+
+
+@dataclass
 class Config:
     experiment: str
+    args: dict[str, Any]
     out: str
+    sweep: SweepChoice
+    trace: bool
     seed: int
     route: str
     profile: str
@@ -216,6 +282,8 @@ class Config:
     spec: SpecChoice
     data: DataChoice
     needles: NeedlesChoice
+    sensitivity: SensitivityChoice
+    search: SearchChoice
     context: int
     batch: int
     lengths: Any  # a list of lengths, `BATCHxCONTEXT` or `mixed`; OmegaConf has no unions with lists
@@ -257,6 +325,8 @@ class Config:
         if given == "mixed":
             return MIXED
         if isinstance(given, str) and (match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", given)):
+            if int(match[1]) > _MOST_SEQUENCES:
+                raise InputError(f"a batch cannot have {int(match[1]):,} sequences; give at most {_MOST_SEQUENCES:,}")
             return (int(match[2]),) * int(match[1])
         if isinstance(given, list) and given and all(type(length) is int and length > 0 for length in given):
             return tuple(given)

@@ -6,9 +6,10 @@ from typing import Any
 
 from experiments.config import Config
 from experiments.drafters import drafter_options
-from models import load_config
+from models import ModelConfig, load_config
 from models.config import GdnConfig
 from pallas_kernels.errors import InputError
+from pallas_kernels.formats import CacheFormat
 from research import Engine, plan_memory
 from research.engine import MemoryPlan
 from research.engine.batch import SLOTS, padded_spans
@@ -35,8 +36,9 @@ def memory_plan(config: Config, memory: str | None, drafting: Mapping[str, Any] 
 
 def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
     """Unless the config sets them, the pool and the states hold any one workload. What cannot fit loads nothing."""
-    hybrid = any(isinstance(layer.mixer, GdnConfig) for layer in load_config(config.model.name).layers)
-    if (hybrid or config.spec.name != "none") and config.max_requests is None:
+    hybrid = _hybrid(load_config(config.model.name))
+    kept = config.cache.format.sink or config.cache.format.recent
+    if (hybrid or kept or config.spec.name != "none") and config.max_requests is None:
         config = dataclasses.replace(config, max_requests=min(max(map(len, workloads), default=1), SLOTS))
     max_tokens, drafting = config.max_tokens, drafter_options(config.spec)
     if workloads and max_tokens is None:
@@ -52,13 +54,14 @@ def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
     return Engine.load(
         config.model.name,
         weights=config.weights.name,
-        cache=config.cache.format,
+        cache=_serving(config.cache.format, workloads),
         page_size=config.cache.page_size,
         dtype=config.model.dtype,
         route=config.route,
         max_tokens=max_tokens,
         seed=config.seed,
         tiles=config.kernel.tiles,
+        kernels=config.kernel.own,
         chunk=config.chunk,
         memory=config.memory,
         state_dtype=config.model.state_dtype,
@@ -68,6 +71,15 @@ def load_engine(config: Config, *workloads: Sequence[int]) -> Engine:
         profile=config.profile,
         **drafting,
     )
+
+
+def _serving(format: CacheFormat, workloads: Sequence[Sequence[int]]) -> CacheFormat:
+    """Calibrated for the longest sequence, unless it names its positions."""
+    lengths = [int(length) for workload in workloads for length in workload]
+    if not lengths or format.calibration is None or format.calibration.positions:
+        return format
+    calibration = dataclasses.replace(format.calibration, positions=max(lengths))
+    return dataclasses.replace(format, calibration=calibration)
 
 
 def require_positions(config: Config, length: int) -> None:
@@ -91,17 +103,26 @@ def describe(engine: Engine, prefill: bool = False, batch: int = 1) -> dict[str,
         columns["gdn_kernel"] = gdn
     rows = engine.chunk if prefill else padded_spans(batch, 1)
     columns["matmul_kernel"] = matmul_kernels(engine, rows)
+    if any(engine.kernels) and not prefill:
+        names = engine.prefill_kernel_name, engine.gdn_kernel_name(prefill=True), matmul_kernels(engine, engine.chunk)
+        columns["prefill_kernels"] = " ".join(filter(None, names))
     if experts := experts_kernel(engine, rows):
         columns["experts_kernel"] = experts
     if gdn or not engine.settings.closing_call:
         columns["closing_call"] = engine.settings.closing_call
     if engine.settings.steps_per_dispatch > 1:
         columns["steps_per_dispatch"] = engine.settings.steps_per_dispatch
+    if about := engine.calibrated.about:
+        columns |= {"calibration_text": about.text, "calibration_sha256": about.text_sha256}
+        columns["calibration_positions"] = engine.calibrated.positions
     if engine.drafter is not None:
         columns |= {"draft_len": engine.draft_len, "spec_weights_origin": engine.drafter.weights_origin}
-    return columns | describe_states(engine.memory, engine.settings.state_dtype)
+    return columns | describe_states(engine.memory, engine.model.config, engine.settings.state_dtype)
 
 
-def describe_states(plan: MemoryPlan, state_dtype: str) -> dict[str, object]:
-    """No column for a model without GDN."""
-    return {"state_dtype": state_dtype, "state_bytes_per_sequence": plan.sequence_bytes} if plan.sequence_bytes else {}
+def describe_states(plan: MemoryPlan, model: ModelConfig, state_dtype: str) -> dict[str, object]:
+    return {**({"state_dtype": state_dtype} if _hybrid(model) else {}), "state_bytes_per_sequence": plan.sequence_bytes}
+
+
+def _hybrid(model: ModelConfig) -> bool:
+    return any(isinstance(layer.mixer, GdnConfig) for layer in model.layers)

@@ -18,8 +18,8 @@ def run(config: Config) -> list[Row]:
     if shape is None:
         raise InputError(f"{config.model.name} has no GDN layer; choose a hybrid model, such as model=qwen38_27b")
     rows, state_dtype = config.attention.rows, config.model.state_dtype
-    profile = find_profile(config.profile, config.route)
-    timing = time_gdn(shape, config.batch, rows, state_dtype, config.route, seed=config.seed, profile=profile)
+    profile, own = find_profile(config.profile, config.route), config.kernel.own.gdn
+    timing = time_gdn(shape, config.batch, rows, state_dtype, config.route, seed=config.seed, profile=profile, own=own)
     about = {"workload": f"{config.batch}x{rows}", "batch": config.batch, "rows": rows, "state_dtype": state_dtype}
     about |= {"weights_origin": "random", "profile": profile.name}
     return [{**about, **dataclasses.asdict(shape), **dataclasses.asdict(timing)}]

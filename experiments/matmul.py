@@ -34,8 +34,8 @@ def _products(config: Config) -> dict[str, Product]:
 
 
 def _measure(config: Config, workload: str, product: Product) -> Row:
-    profile = find_profile(config.profile, config.route)
-    timing = time_matmul(product, config.route, config.matmul.packed_tiles, config.seed, profile)
+    profile, own = find_profile(config.profile, config.route), config.kernel.own.matmul
+    timing = time_matmul(product, config.route, config.matmul.packed_tiles, config.seed, profile, own)
     plain, measured = time_bf16(product, config.route, config.seed), dataclasses.asdict(timing)
     tiles = measured.pop("tiles") or {}
     about = {"weights_origin": "random", "dtype": "bfloat16", "batch": product.rows, "workload": workload}

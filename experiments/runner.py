@@ -1,17 +1,11 @@
-"""Runs jobs in turn, and adds the rows of each to results.csv as it ends."""
+"""Runs one job in this process. A sweep's processes import it, so it leaves out Hydra, pandas and matplotlib."""
 
-import dataclasses
-import datetime
 import gc
-import itertools
-import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import jax
-import pandas as pd
-from matplotlib.figure import Figure
 
 from experiments import (
     attention,
@@ -29,22 +23,27 @@ from experiments import (
     perplexity,
     prefill,
     quantize,
+    search,
+    sensitivity,
     speculation,
     train,
     unpaged,
 )
 from experiments.config import DRAFTING, Config, SpecChoice
-from experiments.console import cause_of, log, progress_bar
-from experiments.jobs import Job
+from experiments.console import cause_of
+from experiments.own import plain, run_own
+from experiments.tracing import save_trace
 from pallas_kernels.errors import InputError
 from research.engine import DoesNotFit
 from research.engine.device import claim_device, use_compilation_cache
-from research.results import Row, append_results, plot_draft_lengths, plot_formats, provenance, read_results, summary
+from research.results import Row
 
 EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
     "compare": compare.run,
     "perplexity": perplexity.run,
     "needles": needles.run,
+    "sensitivity": sensitivity.run,
+    "search": search.run,
     "generate": generate.run,
     "attention": attention.run,
     "gdn": gdn.run,
@@ -63,51 +62,42 @@ EXPERIMENTS: Mapping[str, Callable[[Config], list[Row]]] = {
 }
 
 
-def run_jobs(jobs: Sequence[Job], sweep: bool) -> bool:
-    """Whether every job succeeded. One that fails becomes a row, and the others still run.
-
-    Outside a sweep, bad input to the first job is a mistake in the command: it is raised, and nothing is written.
-    """
-    out = Path(jobs[0].config.out).expanduser()
-    results = out / "results.csv"
-    _check_writable(out)
-    earlier = len(read_results(results)) if results.exists() else 0
+def start_jax() -> None:
     claim_device()  # Before any job starts JAX, since a later one may need the whole card.
     use_compilation_cache()
-    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    rows: list[Row] = []
-    errors: set[object] = set()
-    with progress_bar("jobs", len(jobs)) as advance:
-        for number, job in enumerate(jobs, 1):
-            folder = out / "jobs" / job.id
-            measured = _run(job.config, folder, refuse=not (sweep or rows))
-            _write(folder / "config.yaml", job.yaml)
-            new = [{**_identity(job), "started": started, **row} for row in measured]
-            append_results(results, new)
-            rows += new
-            jax.clear_caches()  # traced programs hold arrays as constants
-            gc.collect()
-            advance(1)
-            if (error := new[0]["error"]) and error not in errors:
-                errors.add(error)
-                log.print(f"decodelab: {error}")
-            elif not error and not log.is_terminal:
-                log.print(f"[{number}/{len(jobs)}] {job.config.experiment} {job.config.cache.format.name}")
-    if any(row["status"] == "ok" for row in rows):
-        with pd.option_context("mode.string_storage", "python"):  # Arrow's strings refuse a path that is not UTF-8.
-            _report(pd.DataFrame(rows), results, earlier)
-    return not errors
 
 
-def _check_writable(out: Path) -> None:
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"cannot write results under {str(nearest)!r}; give `out` a folder that you can write to")
+def run_job(config: Config, folder: Path, refuse: bool = False) -> list[Row]:
+    """Its measurements, or a row that says why it failed. With `refuse`, bad input is raised."""
+    try:
+        config.check()
+        rows = EXPERIMENTS.get(config.experiment, run_own)(config)
+        if not config.trace:
+            return rows
+        free_arrays()
+        trace = str(save_trace(config, folder / "trace"))
+        return [{**row, "trace": trace} for row in rows]
+    except InputError as error:
+        if refuse:
+            raise
+        return failure(" ".join(str(error).split()), oom=isinstance(error, DoesNotFit))
+    except Exception as error:
+        write_text(folder / "traceback.txt", traceback.format_exc())
+        oom = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
+        return failure(f"{cause_of(error)} (see {folder / 'traceback.txt'})", oom)
 
 
-def _identity(job: Job) -> dict[str, object]:
+def free_arrays() -> None:
+    jax.clear_caches()  # traced programs hold arrays as constants
+    gc.collect()
+
+
+def failure(cause: str, oom: bool) -> list[Row]:
+    return [{"status": "oom" if oom else "error", "error": cause}]
+
+
+def describe_job(config: Config) -> dict[str, object]:
     """What every row says of its job. An experiment puts the route and the kernel that ran in place of these."""
-    config = job.config
     return {
         "experiment": config.experiment,
         "model": config.model.name,
@@ -117,16 +107,13 @@ def _identity(job: Job) -> dict[str, object]:
         "page_size": config.cache.page_size,
         "route": config.route,
         "kernel": "",
-        "device": jax.devices()[0].device_kind,
         "status": "ok",
         "error": "",
-        **dataclasses.asdict(config.kernel),
-        **(_drafter(config.spec) if config.experiment in DRAFTING else {}),
+        **config.kernel.columns,
+        **(_drafter(config.spec) if config.experiment in DRAFTING or config.spec.name != "none" else {}),
         "memory": config.memory,
         "seed": config.seed,
-        "job": job.id,
-        "overrides": " ".join(job.overrides),
-        **provenance(),
+        **{f"args.{name}": plain(value) for name, value in config.args.items()},
     }
 
 
@@ -137,39 +124,6 @@ def _drafter(spec: SpecChoice) -> dict[str, object]:
     return {name: value for name, value in columns.items() if value is not None}
 
 
-def _run(config: Config, folder: Path, refuse: bool) -> list[Row]:
-    try:
-        config.check()
-        return EXPERIMENTS[config.experiment](config)
-    except InputError as error:
-        if refuse:
-            raise
-        return [{"status": "oom" if isinstance(error, DoesNotFit) else "error", "error": " ".join(str(error).split())}]
-    except Exception as error:
-        _write(folder / "traceback.txt", traceback.format_exc())
-        status = "oom" if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) else "error"
-        return [{"status": status, "error": f"{cause_of(error)} (see {folder / 'traceback.txt'})"}]
-
-
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8", errors="backslashreplace")
-
-
-def _report(frame: pd.DataFrame, results: Path, earlier: int) -> None:
-    for _, rows in frame.groupby("experiment", sort=False):
-        print(summary(rows))
-    print(f"Added to the {earlier} earlier rows of {results}" if earlier else f"Wrote {results}")
-    compared = frame.query("experiment == 'compare' and status == 'ok'")
-    if len(compared):
-        _save(plot_formats(compared), results.parent, "compare")
-    speculated = frame.query("experiment == 'speculation' and status == 'ok'")
-    if "draft_len" in speculated and len(speculated["draft_len"].dropna().unique()) > 1:
-        _save(plot_draft_lengths(speculated), results.parent, "speculation")
-
-
-def _save(figure: Figure, folder: Path, stem: str) -> None:
-    names = itertools.chain([f"{stem}.png"], (f"{stem}-{n}.png" for n in itertools.count(2)))
-    plot = next(path for name in names if not (path := folder / name).exists())
-    figure.savefig(plot, dpi=150)
-    print(f"Wrote {plot}")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from experiments.baselines import scope
 from experiments.config import Config
 from experiments.console import progress_bar
 from experiments.engines import describe, load_engine
@@ -24,7 +25,7 @@ class _Plain(NamedTuple):
     step: StepTiming
 
 
-# The jobs of a sweep that differ only in their drafter share the runs without one.
+# The jobs of one process that differ only in their drafter share the runs without one.
 _plains: dict[tuple[str, str, tuple[Wave, ...]], _Plain] = {}
 _PLAINS_KEPT = 64
 
@@ -66,7 +67,7 @@ def _measure(engine: Engine, load: Workload, config: Config) -> list[Row]:
 def _plain(engine: Engine, load: Workload, config: Config) -> tuple[_Plain, float]:
     """The workload without a drafter, and what this job spent on compiling for it."""
     settings = dataclasses.asdict(config) | {"spec": None}
-    key = json.dumps(settings), load.name, load.waves
+    key = json.dumps([scope(), settings]), load.name, load.waves
     if key in _plains:
         return _plains[key], 0.0
     twin = engine.replace(spec=None, draft_len=None)
@@ -126,9 +127,10 @@ def _timed_length(engine: Engine, rounds: Sequence[RoundCount]) -> int:
 
 def _round(engine: Engine, load: Workload, length: int, step: StepTiming, config: Config, compile_s: float) -> Row:
     _require_curve(config, length)
-    timing = time_round(engine, load.depths, length, seed=config.seed)
+    timing = time_round(engine, load.depths, length, seed=config.seed, breakdown=config.speculation.breakdown)
     cost = timing.ms_per_round / step.ms_per_step
-    row = {"timed_draft_len": length, **dataclasses.asdict(timing), "round_over_step": cost}
+    times = {name: value for name, value in dataclasses.asdict(timing).items() if value is not None}
+    row = {"timed_draft_len": length, **times, "round_over_step": cost}
     row["compile_s"] = compile_s + timing.compile_s
     if (curve := config.speculation.acceptance) is not None:
         row["given_acceptance"] = " ".join(map(str, curve[:length]))

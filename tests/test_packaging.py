@@ -11,6 +11,8 @@ from packaging.specifiers import SpecifierSet
 
 from experiments.overrides import groups
 from research.results import read_results
+from tests.experiments.lab import PROBE
+from tests.experiments.lab import set_up as set_up_lab
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,6 +51,8 @@ def test_the_wheel_excludes_the_python_that_hydra_cannot_run_on_and_needs_no_tor
 def test_the_wheel_runs_in_a_clean_environment_outside_the_checkout(wheel, tmp_path):
     run("uv", "venv", "--python", sys.executable, tmp_path / "env")
     run("uv", "pip", "install", "--python", tmp_path / "env", wheel)
+    newest = "jax==0.12.2", "jaxlib==0.12.2"  # Flax needs models/flax_repair.py with it.
+    run("uv", "pip", "install", "--no-config", "--no-deps", "--python", tmp_path / "env", *newest)
     command = tmp_path / "env" / "bin" / "decodelab"
     for group, options in groups().items():
         [folder] = (tmp_path / "env").glob(f"lib/*/site-packages/conf/{group}")
@@ -57,3 +61,22 @@ def test_the_wheel_runs_in_a_clean_environment_outside_the_checkout(wheel, tmp_p
     rows = read_results(tmp_path / "here")
     assert (list(rows["status"]), rows["commit"][0]) == (["ok"], "unknown")
     assert (tmp_path / "here" / "compare.png").exists()
+    assert list((tmp_path / "env").glob("lib/*/site-packages/research/results/report.html"))
+
+
+@pytest.mark.exhaustive
+def test_an_install_from_git_sweeps_a_users_experiment_and_reports_it(tmp_path, monkeypatch):
+    run("uv", "venv", "--python", sys.executable, tmp_path / "env")
+    head = run("git", "rev-parse", "HEAD").strip()
+    # Without the pins, as a user's installer works: the newest releases that the bounds allow.
+    run("uv", "pip", "install", "--no-config", "--python", tmp_path / "env", f"decodelab @ git+{ROOT.as_uri()}@{head}")
+    command, work = tmp_path / "env" / "bin" / "decodelab", tmp_path / "données 1"
+    set_up_lab(work, monkeypatch)
+    for ours in ("conf", "experiments", "models"):
+        (work / ours).mkdir()
+        (work / ours / "__init__.py").write_text("1 / 0")
+    run(command, "-m", *PROBE, "model=tiny", "seed=1,2", "out=here", cwd=work)
+    run(command, "--report", "here", cwd=work)
+    rows = read_results(work / "here")
+    assert (list(rows["ms_per_part"]), set(rows["commit"])) == ([1.5, 1.5, 3, 3], {head[:12]})
+    assert (work / "here" / "report" / "lab_probe_run-ms_per_part.pdf").exists()

@@ -1,2 +1,2 @@
-# One job for each built-in format but the published baselines.
+# One job for each built-in format but rot4_cal and the published baselines.
 name: all

@@ -5,3 +5,8 @@ warpgroups: null
 ctas: null
 split: true
 copy: null # bulk or async, for route=portable
+
+# Kernels of your own: module.function, and its further arguments.
+attention: {_target_: null, args: {}}
+gdn: {_target_: null, args: {}}
+matmul: {_target_: null, args: {}}

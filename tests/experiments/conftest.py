@@ -5,6 +5,7 @@ import pytest
 
 from experiments.cli import main
 from research.results import read_results
+from tests.experiments.lab import set_up
 
 
 @dataclass
@@ -26,7 +27,14 @@ def decodelab(tmp_path, monkeypatch, capsys, quick_compiles):
 
     def run(*arguments):
         small = ["model=tiny", "model.dtype=float32", "route=reference", "data.window=32", "out=out"]
-        status = main([*small, *arguments])
+        status = main([*small, "sweep.isolate=false", *arguments])
         return Outcome(status, *capsys.readouterr(), tmp_path / "out")
 
     return run
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    """The working folder, with the files of tests/experiments/lab.py."""
+    set_up(tmp_path, monkeypatch)
+    return tmp_path

@@ -42,9 +42,11 @@ def test_one_prompt_is_given_one_state():
     assert load_engine(job.config).max_requests == 1
 
 
-def test_a_dense_model_has_no_columns_for_states(tiny_engine):
+def test_a_dense_model_has_a_state_of_no_bytes_and_no_type(tiny_engine):
     columns = "weights_origin weights route kernel profile dtype kv_bytes_per_token matmul_kernel"
-    assert list(describe(tiny_engine)) == columns.split()
+    row = describe(tiny_engine)
+    assert row.pop("state_bytes_per_sequence") == 0
+    assert list(row) == columns.split()
 
 
 def test_mla_attends_with_whole_keys_and_mixes_latents():
@@ -58,7 +60,7 @@ def test_capacity_names_the_state_of_a_hybrid_only(decodelab):
     options = ["model.dtype=bfloat16", "memory=81559MiB", "context=1024"]
     rows = decodelab("-m", "experiment=capacity", "model=qwen38_27b,glm47_flash", *options).rows
     assert list(rows["kv_bytes_per_token"]) == [16 * 4 * 1024, 47 * 1152]
-    assert list(rows["state_bytes_per_sequence"].notna()) == [True, False]
+    assert list(rows["state_bytes_per_sequence"] > 0) == [True, False]
 
 
 def test_attention_times_a_latent_cache(decodelab, monkeypatch):

@@ -170,6 +170,18 @@ def test_a_profile_of_another_card_or_version_is_set_aside_and_never_lost(caplog
     assert path.with_suffix(".old1.json").read_text() == foreign
 
 
+@pytest.mark.parametrize("path", sorted(profiles._SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_shipped_profile_holds_for_its_card_until_the_user_calibrates(path, monkeypatch):
+    stored = json.loads(path.read_text())
+    monkeypatch.setattr(profiles, "_machine", lambda: {name: stored[name] for name in ("card", "jax")})
+    monkeypatch.setattr(profiles, "_file_name", lambda: path.name)
+    assert dict(find_profile("auto", "auto").choices).keys() == stored["choices"].keys()
+    assert find_profile("none", "auto") == NO_PROFILE
+    update_profile("auto", {KEY: {"route": "hopper", "tiles": {"stages": 4}}})
+    assert dict(find_profile("auto", "auto").choices).keys() == stored["choices"].keys() | {KEY}
+    assert json.loads(path.read_text()) == stored
+
+
 def test_bad_input_is_refused_by_name_before_any_timing(tmp_path, capsys):
     (notes := tmp_path / "notes.json").write_text("[1]")
     update_profile(bad := tmp_path / "bad.json", {KEY: {"route": "hopper", "tiles": {"block": 7}}})

@@ -29,7 +29,8 @@ def test_the_groups_offer_all_that_the_code_has():
 
 
 def test_every_key_is_documented():
-    page = (CONF.parent / "docs" / "experiments.md").read_text(encoding="utf-8")
+    pages = "experiments", "sweeps", "report", "own"
+    page = "".join((CONF.parent / "docs" / f"{name}.md").read_text(encoding="utf-8") for name in pages)
     assert [key for key in keys() if f"`{key}`" not in page] == []
 
 
@@ -49,7 +50,7 @@ def test_codecs_combine_freely():
     mixed = config("cache=int8", "cache.value=rot4").cache.format
     assert (mixed.name, mixed.key, mixed.value) == ("int8+rot4", FORMATS["int8"].key, FORMATS["rot4"].value)
     assert formats("cache.key=fp8", "cache.value=int4") == ["bf16", "fp8+int4"]
-    assert config("cache.key=rot4", "cache.value=rot4").cache.format is FORMATS["rot4"]
+    assert config("cache.key=rot4", "cache.value=rot4").cache.format == FORMATS["rot4"]
 
 
 def test_a_job_is_named_by_its_config_and_not_by_its_spelling_or_folder():

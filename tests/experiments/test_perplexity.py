@@ -4,6 +4,7 @@ import huggingface_hub
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from experiments import baselines, perplexity, runner
 from experiments.jobs import plan
@@ -68,3 +69,11 @@ def test_data_field_names_the_text_of_a_record(score, tmp_path):
 def test_a_path_that_is_not_utf8_is_reported(decodelab, monkeypatch):
     monkeypatch.setitem(runner.EXPERIMENTS, "perplexity", lambda config: [{"data": config.data.path}])
     assert "data='caf\\udce9.txt'" in decodelab("experiment=perplexity", "data.path=caf\udce9.txt").stdout
+
+
+def test_new_weights_in_the_same_folder_get_a_new_baseline(decodelab, tmp_path, write_checkpoint):
+    weights = write_checkpoint(tmp_path / "w") / "model.safetensors"
+    decodelab("experiment=perplexity", "model.source=w", "cache=f32")
+    save_file({name: tensor * 2 for name, tensor in load_file(weights).items()}, weights)
+    rows = decodelab("experiment=perplexity", "model.source=w", "cache=f32").rows
+    assert rows["baseline_perplexity"][0] != rows["baseline_perplexity"][1]

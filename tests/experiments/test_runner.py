@@ -1,14 +1,18 @@
 import gc
+import gzip
+import json
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 from experiments.runner import EXPERIMENTS
+from pallas_kernels.errors import InputError
 
 
 def test_failed_jobs_become_rows_and_the_sweep_goes_on(decodelab, monkeypatch):
     failures = {1: RuntimeError("first line\nsecond line"), 2: RuntimeError("RESOURCE_EXHAUSTED: Out of memory")}
+    failures[4] = InputError("too many\nsequences")
 
     def experiment(config):
         if config.batch in failures:
@@ -16,13 +20,13 @@ def test_failed_jobs_become_rows_and_the_sweep_goes_on(decodelab, monkeypatch):
         return [{"ms_per_step": 2.5}]
 
     monkeypatch.setitem(EXPERIMENTS, "decode", experiment)
-    run = decodelab("-m", "experiment=decode", "batch=0,1,2,3")
+    run = decodelab("-m", "experiment=decode", "batch=4,1,2,3")
     rows = run.rows
     assert run.status == 1
     assert list(rows["status"]) == ["error", "error", "oom", "ok"]
-    assert rows["error"][0] == "batch cannot be 0; give at least 1"
+    assert rows["error"][0] == "too many sequences"
     assert rows["error"][1].startswith("RuntimeError: first line second line")
-    assert [overrides.split()[-1] for overrides in rows["overrides"]] == [f"batch={n}" for n in range(4)]
+    assert [overrides.split()[-1] for overrides in rows["overrides"]] == [f"batch={n}" for n in (4, 1, 2, 3)]
     assert all(f"decodelab: {error}\n" in run.stderr for error in rows["error"][:3])
     assert "in experiment" in (run.out / "jobs" / rows["job"][1] / "traceback.txt").read_text()
 
@@ -68,3 +72,12 @@ def test_a_second_run_into_a_folder_keeps_the_first_and_says_so(decodelab):
     assert (second.out / "compare-2.png").exists()
     assert len(list(second.out.glob("jobs/*/config.yaml"))) == 2
     assert "earlier rows" in second.stdout
+
+
+def test_a_trace_holds_one_step_and_no_compilation(decodelab, monkeypatch):
+    monkeypatch.setitem(EXPERIMENTS, "decode", lambda config: [{"ms_per_step": 2.5}])
+    with gzip.open(decodelab("experiment=decode", "context=64", "trace=true").rows["trace"][0]) as file:
+        names = [event.get("name", "") for event in json.load(file)["traceEvents"]]
+    assert names.count("decode step") == 1
+    assert any("run_layer" in name for name in names)
+    assert not [name for name in names if "backend_compile" in name]

@@ -33,9 +33,9 @@ def timed(monkeypatch):
         calls.append((depths, engine.draft_len))
         return SimpleNamespace(ms_per_step=2.0, compile_s=0.0)
 
-    def time_round(engine, depths, length, seed):
+    def time_round(engine, depths, length, seed, breakdown):
         calls.append((depths, length))
-        return RoundTiming(2.0 + length, 0.0, length, 1.5, 0.5, 0.0)
+        return RoundTiming(2.0 + length, 0.0, *((length, 1.5, 0.5) if breakdown else [None] * 3), 0.0)
 
     monkeypatch.setattr(speculation, "time_decode", time_decode)
     monkeypatch.setattr(speculation, "time_round", time_round)
@@ -74,12 +74,12 @@ def test_a_users_prompts_and_drafter_are_measured_against_plain_decoding(
 
 
 def test_a_sweep_times_rounds_at_each_depth_and_keeps_the_projection_apart(decodelab, timed):
-    sweep = "spec.draft_len=1,2", "context=64,4096", "speculation.acceptance=[1,0.5]"
+    sweep = "spec.draft_len=1,2", "context=64,4096", "speculation.acceptance=[1,0.5]", "speculation.breakdown=false"
     run = decodelab("-m", "experiment=speculation", "speculation.workloads=filled", *sweep)
     rows = run.rows
     assert timed == [((64,), None), ((64,), 1), ((4096,), None), ((4096,), 1), ((64,), 2), ((4096,), 2)]
     assert list(rows["projected_speedup"]) == pytest.approx([2 / 1.5, 2 / 1.5, 2.5 / 2, 2.5 / 2])
-    assert not {"speedup_over_plain", "acceptance", "tokens_per_s"} & set(rows)
+    assert not {"speedup_over_plain", "acceptance", "tokens_per_s", "verify_ms"} & set(rows)
     assert "It was not measured" in run.stdout
     assert (run.out / "speculation.png").exists()
     panels = {ax.get_title(): ax.lines[0].get_xydata().tolist() for ax in plot_draft_lengths(rows).axes}

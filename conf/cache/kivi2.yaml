@@ -1,0 +1,2 @@
+# KIVI at 2 bits, with the last 128 tokens in 16 bits, on the reference route only.
+name: kivi2

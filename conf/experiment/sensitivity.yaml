@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /cache: rot4
+
+experiment: sensitivity
