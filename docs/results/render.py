@@ -3,11 +3,12 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from pandas import read_csv
 
-from pallas_kernels.formats import FORMATS
+from pallas_kernels.formats.builtin import NAMED
 from research.results import read_results
 
 HERE = Path(__file__).parent
@@ -31,7 +32,7 @@ def fastest(rows: Iterable[Record], /, **wanted: object) -> Record | None:
 
 
 def formats(rows: Iterable[Record]) -> list[str]:
-    return sorted({row["cache"] for row in rows}, key=list(FORMATS).index)
+    return sorted({row["cache"] for row in rows}, key=list(NAMED).index)
 
 
 def decode() -> Table:
@@ -117,6 +118,35 @@ def operations() -> Table:
     return table
 
 
+def portable() -> Table:
+    rows, hopper = records("portable"), records("attention", rows=1, **USUAL)
+    for row in rows:
+        beside = fastest(hopper, cache=row["cache"], lengths=row["lengths"])
+        assert beside is not None
+        row["share"] = beside["us_per_call"] / row["us_per_call"]
+    about = {"cache": "`{cache}`", "batch": "{lengths}", "copies": "`{copy}`"}
+    return listing(rows, about | {"µs": "{us_per_call:.1f}", "speed over `hopper`": "{share:.2f}×"})
+
+
+def lab() -> Table:
+    peer = fastest([row for row in records("peers") if " bf16 page" in row["peer"]], case="decode 1x131072")
+    assert peer is not None
+    rows = [row | {"speed": peer["us_per_call"] / row["us_per_call"]} for row in records("lab")]
+    about = {"cache": "`{cache}`", "kernel": "`{kernel}`", "µs": "{us_per_call:,.1f}"}
+    return listing(rows, about | {"over FlashInfer's bf16": "{speed:.2f}×", "roofline": "{roofline_fraction:.0%}"})
+
+
+def matmul() -> Table:
+    rows, peers = records("matmul"), records("peers", group="matmul")
+    for row in rows:
+        case = "{batch}x{inputs}x{outputs}".format(**row)
+        row |= {peer["peer"].split()[1]: peer["us_per_call"] for peer in peers if peer["case"] == case}
+        row["speed"] = min(row["bf16"], row["bf16_us_per_call"]) / row["us_per_call"]
+    about = {"matrix": "{inputs:,}×{outputs:,}", "rows": "{batch}", "our `q4`": "{us_per_call:.1f}"}
+    others = {"our bf16": "{bf16_us_per_call:.1f}", "PyTorch, bf16": "{bf16:.1f}", "PyTorch, 4 bits": "{int4pack:.1f}"}
+    return listing(rows, about | others | {"over the faster bf16": "{speed:.2f}×"})
+
+
 def unpaged() -> Table:
     columns = {"model": "`{model}`", "context": "{context:,}", "ms per step, paged": "{ms_per_step:.2f}"}
     return listing(records("engine", workload="paged"), columns | {"over unpaged": "{time_over_unpaged:.3f}×"})
@@ -130,8 +160,9 @@ def first_token() -> Table:
 
 
 def steps() -> Table:
-    rows = sorted(records("engine", experiment="decode"), key=lambda row: (row["model"], row["batch"], row["context"]))
-    about = {"model": "`{model}`", "cache": "`{cache}`", "batch": "{lengths}"}
+    rows = records("engine", experiment="decode")
+    rows.sort(key=lambda row: (row["model"], row["weights"], row["batch"], row["context"]))
+    about = {"model": "`{model}`", "weights": "`{weights}`", "cache": "`{cache}`", "batch": "{lengths}"}
     figures = {"ms per step": "{ms_per_step:.2f}", "tokens/s": "{tokens_per_s:.0f}"}
     return listing(rows, about | figures | {"roofline": "{roofline_fraction:.0%}"})
 
@@ -146,9 +177,52 @@ def capacity() -> Table:
     return listing(records("capacity"), columns)
 
 
+def _change(row: Record) -> str:
+    low, high = row["perplexity_change_low"], row["perplexity_change_high"]
+    return f"{100 * row['perplexity_change']:+.2f} [{100 * low:+.2f}, {100 * high:+.2f}]"
+
+
+_KL = "{kl:.4f} [{kl_low:.4f}, {kl_high:.4f}]"
+
+
+def _scores(name: str, about: dict[str, str]) -> Table:
+    rows = [
+        row | {"change": _change(row), "name": re.sub(r".*/|-instruct", "", row["model"], flags=re.IGNORECASE)}
+        for row in records(name)
+        if row["experiment"] != "capacity"
+    ]
+    return listing(
+        rows, about | {"bytes per token": "{kv_bytes_per_token:,}", "perplexity, %": "{change}", "KL (nats)": _KL}
+    )
+
+
 def quality() -> Table:
-    columns = {"cache": "`{cache}`", "bytes per token": "{kv_bytes_per_token:,}", "perplexity": "{perplexity:.3f}"}
-    return listing(records("quality"), columns | {"KL (nats)": "{kl:.5f}", "top-1": "{top1_agreement:.1%}"})
+    return _scores("quality", {"model": "{name}", "cache": "`{cache}`", "bytes held": "{held_bytes:,}"})
+
+
+def calibrated() -> Table:
+    return _scores("calibrated", {"model": "{name}", "cache": "`{cache}`", "windows": "{windows}×{window:,}"})
+
+
+def search() -> Table:
+    return _scores("search", {"text": "{data}", "cache": "`{cache}`", "windows": "{windows}×{window:,}"})
+
+
+def needles() -> Table:
+    counts = {"tokens": "context", "codes": "needles", "found": "found", "found unquantized": "baseline_found"}
+    columns = {label: f"{{{column}:,.0f}}" for label, column in (counts | {"lost": "lost"}).items()}
+    rows = records("needles") + records("studies/depth", experiment="needles")
+    return listing(rows, {"cache": "`{cache}`"} | columns)
+
+
+def routes() -> Table:
+    reference = {row["cache"]: row["perplexity"] for row in records("routes", route="reference")}
+    rows = [
+        row | {"reference": reference[row["cache"]], "change": row["perplexity"] / reference[row["cache"]] - 1}
+        for row in records("routes", route="hopper")
+    ]
+    scores = {"`hopper`": "{perplexity:.4f}", "`reference`": "{reference:.4f}", "difference": "{change:+.4%}"}
+    return listing(rows, {"cache": "`{cache}`"} | scores)
 
 
 def weights() -> Table:
@@ -173,24 +247,57 @@ _DRAFTING = {"tokens per round": "{tokens_per_round:.2f}", "repeated 4-grams": "
 
 
 def ngram() -> Table:
-    return listing(records("ngram"), {"task": "`{task}`", "acceptance": "{acceptance:.0%}"} | _DRAFTING)
+    rows = records("studies/draft_length", workload="chat")
+    rows = [row for row in rows if row["draft_len"] == 7 or row["task"] == "all"]
+    rows.sort(key=lambda row: row["task"] == "all")
+    return listing(rows, {"task": "`{task}`", "drafts": "{draft_len}", "acceptance": "{acceptance:.0%}"} | _DRAFTING)
 
 
 def rounds() -> Table:
-    about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "context": "{context:,}"}
+    about = {"weights": "`{weights}`", "drafter": "`{spec}`", "drafts": "{draft_len}", "context": "{context:,}"}
     times = {"plain step": "plain_ms_per_step", "round": "ms_per_round", "draft": "draft_ms", "verify": "verify_ms"}
     figures = {label: f"{{{column}:.2f}}" for label, column in (times | {"rest": "rest_ms"}).items()}
     return listing(records("rounds"), about | figures | {"round over step": "{round_over_step:.2f}×"})
 
 
-def distilled() -> Table:
-    about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "temperature": "{temperature:g}"}
-    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("distilled")]
-    return listing(rows, about | {"first draft accepted": "{first:.0%}"} | _DRAFTING)
+def drafts() -> Table:
+    runs: dict[tuple[str, int, str], list[Record]] = {}
+    for row in records("drafts"):
+        row["first"] = float(row["acceptance_by_position"].split()[0])
+        runs.setdefault((row["spec"], row["batch"], row["draft_len"]), []).append(row)
+    rows = []
+    for seeds in runs.values():
+        rates = [row["tokens_per_s"] for row in seeds]
+        figures = "first", "tokens_per_round", "repeated_4grams", "tokens_per_s", "speedup_over_plain"
+        means = {name: mean(row[name] for row in seeds) for name in figures}
+        rows.append(seeds[0] | means | {"low": min(rates), "high": max(rates)})
+    rows.sort(key=lambda row: (row["spec"], row["batch"], row["draft_len"].zfill(2)))
+    about = {"drafter": "`{spec}`", "batch": "{batch}", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
+    speed = {"tokens/s": "{tokens_per_s:,.0f} ({low:,.0f} to {high:,.0f})", "speed-up": "{speedup_over_plain:.2f}×"}
+    return listing(rows, about | _DRAFTING | speed)
 
 
-_MAKERS = decode, shapes, prefill, operations, steps, unpaged, first_token, mixed, capacity, quality, replay
-TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_MAKERS, weights, ngram, rounds, distilled)}
+def studies() -> Table:
+    about = {"model": "{name}", "cache": "`{cache}`", "windows": "{windows:.0f}×{window:,.0f}"}
+    head, *ablation = _scores("studies/ablation", about)
+    return [head, *ablation, *_scores("studies/long_context", about)[1:]]
+
+
+def published() -> Table:
+    """Ours is `column` of the `rows` in `file`, divided by that of the row `over` if there is one."""
+    table: Table = [["workload", "ours", "published", "by, and on"]]
+    for entry in read_csv(HERE / "published.csv", dtype=str, keep_default_na=False).to_dict("records"):
+        frame = read_results(HERE / f"{entry['file']}.csv")
+        [divisor] = frame.query(entry["over"])[entry["column"]] if entry["over"] else [1]
+        ours = [format(value / divisor, entry["format"]) for value in frame.query(entry["rows"])[entry["column"]]]
+        table.append([entry["workload"], "; ".join(ours) or "not measured", entry["published"], entry["source"]])
+    return table
+
+
+_KERNELS = decode, shapes, portable, lab, prefill, operations, matmul
+_ENGINE = steps, unpaged, first_token, mixed, capacity, rounds, drafts, ngram, published
+_QUALITY = quality, calibrated, search, studies, needles, routes, replay, weights
+TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_KERNELS, *_ENGINE, *_QUALITY)}
 
 
 def rendered(page: str) -> str:
