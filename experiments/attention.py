@@ -6,7 +6,6 @@ from pathlib import Path
 from experiments.config import Config, ModelChoice, describe_lengths
 from experiments.engines import load_engine
 from models import load_config
-from models.config import GdnConfig
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat
 from pallas_kernels.routes import resolve_route
@@ -72,7 +71,7 @@ def _mean(timings: list[AttentionTiming]) -> AttentionTiming:
 
 def workload(config: Config) -> Workload:
     """In the shape of the model's last attention layer but for what `attention.*` sets."""
-    mixers = [layer.mixer for layer in load_config(config.model.name).layers if not isinstance(layer.mixer, GdnConfig)]
+    mixers = list(load_config(config.model.name).attending.values())
     if not mixers:
         raise InputError(f"{config.model.name} has no attention layer to time")
     mixer, asked, lengths = mixers[-1], config.attention, config.sequence_lengths()

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import routes
+from pallas_kernels.attention.conformance import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats.faults import explained
 from pallas_kernels.mosaic.inline import interpreted
@@ -88,7 +89,7 @@ def _error(subject: str, measure: Measure, tolerance: float) -> float:
         if got.any():
             raise InputError(f"{subject} gives up to {abs(got).max():.2g} in {what}, where zeros belong; {advice}")
         return 0.0
-    if not (error := float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))) < tolerance:
+    if not (error := relative_error(got, wanted)) < tolerance:
         raise InputError(f"{subject} is off by {error:.2g} in {what}, and {tolerance:g} is allowed; {advice}")
     return error
 

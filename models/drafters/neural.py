@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
-from models.config import AttentionConfig, GdnConfig, MlaConfig, ModelConfig
+from models.config import AttentionConfig, MlaConfig, ModelConfig
 from models.decoder import Vocabulary
 from models.drafters.config import DrafterConfig
 from models.drafters.interface import Drafter
@@ -26,7 +26,7 @@ class NeuralDrafter[Config: DrafterConfig](Drafter):
 
     @property
     def attention(self) -> tuple[AttentionConfig | MlaConfig, ...]:
-        return tuple(layer.mixer for layer in self.config.stack.layers if not isinstance(layer.mixer, GdnConfig))
+        return tuple(self.config.stack.attending.values())
 
     def check(self, target: ModelConfig) -> None:
         self.config.check(target)

@@ -32,10 +32,8 @@ from pallas_kernels.mosaic.inline import (
     shared_address,
     thread_field,
 )
-from pallas_kernels.mosaic.streams import leader
+from pallas_kernels.mosaic.streams import EVICT_FIRST, leader
 from pallas_kernels.mosaic.target import HOPPER, Target
-
-_EVICT_FIRST = 0x12F0000000000000  # L2 policy: each byte is read once
 
 
 class Ring(NamedTuple):
@@ -88,7 +86,7 @@ class Ring(NamedTuple):
                     arith.addi(shared_address(slot), arith.muli(copy, i32(size))),
                     global_address(pool, arith.muli(arith.extui(i64, source), mgpu.c(words, i64))),
                     shared_address(barrier),
-                    mgpu.c(_EVICT_FIRST, i64),
+                    mgpu.c(EVICT_FIRST, i64),
                     predicate=arith.andi(elected, arith.cmpi(arith.CmpIPredicate.ult, copy, i32(self.copies))),
                 )
 

@@ -30,7 +30,7 @@ from pallas_kernels.mosaic.inline import (
     tile,
 )
 
-_EVICT_FIRST = "0x12F0000000000000"  # What `createpolicy` gives for that priority on all lines.
+EVICT_FIRST = 0x12F0000000000000  # The L2 policy for bytes that are read once, as `createpolicy` gives it.
 
 
 def load(ref: Ref, layout: Layout, where: Bool[Array, ""]) -> Shaped[Array, "rows columns"]:
@@ -85,7 +85,7 @@ def copy_in(source: Ref, target: Ref, barrier: Ref) -> None:
         ptx = f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {size};"
         mgpu.utils.inline_ptx(ptx, shared_address(barrier), predicate=leader())
         kind = "shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        ptx = f"cp.async.bulk.{kind} [$0], [$1], {size}, [$2], {_EVICT_FIRST};"
+        ptx = f"cp.async.bulk.{kind} [$0], [$1], {size}, [$2], 0x{EVICT_FIRST:X};"
         addresses = shared_address(target), global_address(source, i32(0)), shared_address(barrier)
         mgpu.utils.inline_ptx(ptx, *addresses, predicate=leader())
 
@@ -105,7 +105,7 @@ def copy_out(source: Ref, target: Ref) -> None:
     size = math.prod(source.shape) * source.dtype.itemsize
 
     def emit(source: ir.Value, target: ir.Value) -> None:
-        ptx = f"cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [$0], [$1], {size}, {_EVICT_FIRST};"
+        ptx = f"cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [$0], [$1], {size}, 0x{EVICT_FIRST:X};"
         mgpu.utils.inline_ptx(ptx, global_address(target, i32(0)), shared_address(source), predicate=leader())
 
     plgpu.commit_smem()

@@ -14,7 +14,6 @@ import safetensors.numpy
 from jaxtyping import Array, BFloat16, Float
 
 from models import Model
-from models.config import GdnConfig
 from models.context import Cacheless
 from models.decoder import Layer
 from models.disk import write_whole
@@ -88,7 +87,7 @@ def capture(model: Model, ids: Sequence[int] | np.ndarray, layers: Sequence[int]
     """Runs the model on `ids` with no cache. By default it keeps the first, the middle and the last that attend."""
     config, tokens = model.config, np.asarray(ids)
     count = len(config.layers)
-    mixers = {i: layer.mixer for i, layer in enumerate(config.layers) if not isinstance(layer.mixer, GdnConfig)}
+    mixers = config.attending
     if not (attending := list(mixers)):
         raise InputError(f"{model.name} has no attention layer to capture")
     chosen = sorted({attending[i] for i in (0, len(attending) // 2, -1)} if layers is None else set(layers))

@@ -11,6 +11,7 @@ import jinja2
 import pandas as pd
 from matplotlib.figure import Figure
 
+from models.disk import write_whole
 from pallas_kernels.errors import InputError
 from research.results.differences import differences
 from research.results.draft_plot import plot_draft_lengths
@@ -65,9 +66,8 @@ def write_report(path: str | Path, folder: str | Path | None = None) -> Path:
         runs=_table(runs),
         mixed=len(runs.drop_duplicates(_RUN[1:])) > 1,
     )
-    draft = page.with_name(".index.html.new")  # A page that a full disk cuts short would no longer pass for ours.
-    draft.write_text(html, encoding="utf-8", errors="backslashreplace")
-    return draft.replace(page)
+    write_whole(page, html.encode(errors="backslashreplace"))  # One cut short would no longer pass for ours.
+    return page
 
 
 def _section(experiment: str, frame: pd.DataFrame, folder: Path) -> dict[str, Any]:
