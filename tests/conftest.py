@@ -157,6 +157,7 @@ def pytest_collection_finish():
     """The command collects garbage after each job, which would walk every module and every test each time."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # Tracing makes many objects that live on.
 
 
 @pytest.hookimpl(tryfirst=True)

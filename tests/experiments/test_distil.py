@@ -16,9 +16,8 @@ def text(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind", ["mtp", *(pytest.param(k, marks=pytest.mark.exhaustive) for k in ("dflash", "dflash2"))]
-)
+@pytest.mark.parametrize("kind", ["mtp", "dflash", "dflash2"])
+@pytest.mark.exhaustive
 def test_a_drafter_survives_an_interrupt_and_then_drafts_what_it_has_learned(
     kind, decodelab, write_checkpoint, tmp_path, monkeypatch, quick_compiles
 ):

@@ -32,6 +32,7 @@ def test_compare_writes_rows_a_table_a_plot_and_its_configs(decodelab):
     assert (saved.cache.name, saved.cache.page_size, saved.data.window) == ("int4", 16, 32)
 
 
+@pytest.mark.exhaustive
 def test_compare_gives_each_formats_time_beside_bf16s_where_kernels_run(decodelab, monkeypatch):
     monkeypatch.setattr(compare, "resolve_route", lambda route: "hopper")
     rows = decodelab("cache=fp8", "lengths=2x64").rows
@@ -111,6 +112,7 @@ def test_decode_refuses_a_batch_that_max_requests_would_cut(decodelab):
     assert "max_requests=2 cannot run 3" in decodelab("experiment=decode", "batch=3", "max_requests=2").stderr
 
 
+@pytest.mark.exhaustive
 def test_unpaged_times_both_steps_and_refuses_what_it_cannot_compare(decodelab):
     for wrong, cause in (
         ("batch=2", "one sequence, not 2"),
@@ -123,6 +125,7 @@ def test_unpaged_times_both_steps_and_refuses_what_it_cannot_compare(decodelab):
     assert paged["time_over_unpaged"] == pytest.approx(paged["ms_per_step"] / unpaged["ms_per_step"])
 
 
+@pytest.mark.exhaustive
 def test_mixed_compares_filled_caches_and_mixed_limits_with_equal_ones(decodelab):
     run = decodelab("experiment=mixed", "context=256")
     rows = run.rows
@@ -134,6 +137,7 @@ def test_mixed_compares_filled_caches_and_mixed_limits_with_equal_ones(decodelab
     assert "weights_origin=random" in run.stdout
 
 
+@pytest.mark.exhaustive
 def test_prefill_and_concurrency_double_up_to_their_sizes(decodelab):
     prefill = decodelab("experiment=prefill", "context=300").rows
     assert list(prefill["context"]) == [128, 256, 300]

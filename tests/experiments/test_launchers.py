@@ -34,7 +34,7 @@ def settings(*arguments, folders=()):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.exhaustive)])
 def test_a_launcher_gives_the_rows_of_a_plain_sweep_and_a_crash_is_one_of_them(decodelab, lab, launcher):
     grid = *ISOLATED, *PROBE, "seed=3", "args.act=work,segfault"
     run = decodelab(*grid, f"hydra/launcher={launcher}")

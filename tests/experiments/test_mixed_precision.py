@@ -48,6 +48,7 @@ def test_keys_without_a_meaning_are_refused(arguments, message):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_search_spends_its_budget_and_saves_the_format(decodelab):
     refused = decodelab(*SEARCH, "search.budget=271")
     assert (refused.status, refused.out.exists()) == (2, False) and "give 272 or more" in refused.stderr

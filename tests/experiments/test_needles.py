@@ -58,6 +58,7 @@ def test_depths_that_are_no_percentages_are_refused(depths):
         needles.run(job.config)
 
 
+@pytest.mark.exhaustive
 def test_the_answers_are_decoded_from_the_formats_pages(quick_compiles):
     [job] = plan(
         ["experiment=needles", "model=tiny", "cache=int4", "data.path=hay.txt", "context=512", "needles.depths=50"]

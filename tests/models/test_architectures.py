@@ -14,6 +14,8 @@ from pallas_kernels.errors import InputError
 from research import Engine
 from research.engine.batch import Span, pack
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 ONES, PROJECTIONS = np.ones(32, np.float32), ("gate", "up", "down")
 # These programs are tiny, so compiling them is all that takes time.
 logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0], compiler_options={"xla_backend_optimization_level": 0})

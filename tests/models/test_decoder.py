@@ -11,6 +11,8 @@ from flax import nnx
 
 from models import PRESETS, Decoder, load_model
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0])
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 from models import PRESETS, Decoder
 from models.config import MoeConfig
 from models.context import Cacheless
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 TOKENS, MOE = 48, MoeConfig(experts=64, top=4, width=16)
 

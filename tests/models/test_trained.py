@@ -12,6 +12,8 @@ from models.files import Files
 from models.stored_config import read_config, write_config
 from pallas_kernels.errors import InputError
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def test_a_folder_of_version_1_opens(golden):
     folder, ids, logits = golden("trained_v1")

@@ -16,7 +16,7 @@ def batch(table, start, rows):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_pages_give_back_what_the_codecs_stored(name):
+def test_pages_give_back_what_the_codecs_stored(name, quick_compiles):
     layout, table = PageLayout(FORMATS[name], 2, 64, 32), [3, 1]
     cache = append(PagedCache.empty(layout, 4), KEYS, VALUES, batch(table, 0, 48))
     assert cache.words.nbytes == 4 * layout.page_bytes
@@ -37,7 +37,7 @@ def test_stored_bits_do_not_depend_on_how_tokens_arrive(name):
 
 
 @pytest.mark.parametrize("padding", [-1, 2**30, 0])
-def test_table_padding_and_dead_rows_write_nothing(padding):
+def test_table_padding_and_dead_rows_write_nothing(padding, quick_compiles):
     layout = PageLayout(FORMATS["rk8v4"], 2, 64, 16)
     before = PagedCache.random(layout, 6, jax.random.key(0))
     after = append(before, KEYS, VALUES, batch([4, 2, padding, padding], 0, 17))
@@ -57,7 +57,7 @@ def test_append_is_in_place():
 
 
 @pytest.mark.parametrize(("name",), some([("bf16",), ("fp8",), ("rk4v4",)], ("rk4v4",)))
-def test_a_random_pool_holds_distinct_normal_vectors(name):
+def test_a_random_pool_holds_distinct_normal_vectors(name, quick_compiles):
     cache = PagedCache.random(PageLayout(FORMATS[name], 1, 64, 256), 67, jax.random.key(0))
     for stored in map(np.asarray, cache.read(jnp.arange(67), jnp.arange(67 * 16))):
         assert stored.std() == pytest.approx(1, abs=0.02)

@@ -145,6 +145,15 @@ def and_exhaustively(usual, others):
     return some(sorted(usual | others), *usual)
 
 
+# Each built-in format once, a codec of one's own, and prefill with and without a window.
+BRIEF = {
+    *share(0)[: len(FORMATS)],
+    ("cubic3-table4", "dim96-mha"),
+    ("fp16", "prefill-dim64"),
+    ("rot4", "prefill-window-dim96"),
+}
+
+
 def build(format, case, **options):
     """Keys that grow along the sequence keep raising the largest score; values span three orders of magnitude."""
     rng = np.random.default_rng(0)
@@ -175,9 +184,11 @@ def shapes(format, case):
 
 @pytest.mark.parametrize(
     ("format", "case"),
-    and_exhaustively({*share(0), ("bf16", "block-pieces"), ("bf16", "block-pieces-window")}, {*share(3), *share(7)}),
+    and_exhaustively(
+        {*BRIEF, ("bf16", "block-pieces"), ("bf16", "block-pieces-window")}, {*share(0), *share(3), *share(7)}
+    ),
 )
-def test_reference(format, case):
+def test_reference(format, case, quick_compiles):
     problem = build(format, dataclasses.replace(EVERY_CASE[case], dtype="float32"))
     assert problem.error(problem.run(Attention("reference"))) < REFERENCE_TOLERANCE
 
@@ -215,7 +226,7 @@ def shortened(case):
 
 
 @needs_interpreter
-@pytest.mark.parametrize(("format", "case"), share(0))
+@pytest.mark.parametrize(("format", "case"), and_exhaustively(BRIEF, set(share(0))))
 def test_interpreted(format, case, quick_compiles):
     case = shortened(CASES[case])
     problem = build(format, case)

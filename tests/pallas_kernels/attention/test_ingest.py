@@ -54,7 +54,7 @@ def arguments(name, shape):
 
 @pytest.mark.skipif(on_ampere_or_later() and not on_hopper(), reason="this GPU has only the portable route")
 @pytest.mark.skipif(not on_hopper() and jax.__version_info__ < (0, 12), reason="needs a Hopper GPU or the interpreter")
-@pytest.mark.parametrize(("name", "shape"), GRID if on_hopper() else SHARE)
+@pytest.mark.parametrize(("name", "shape"), GRID if on_hopper() else some(SHARE, *SHARE[1::2], SHARE[-1]))
 def test_the_kernel_stores_what_xla_stores(name, shape, quick_compiles):
     check(Attention("hopper"), name, shape, compiled=on_hopper())
 

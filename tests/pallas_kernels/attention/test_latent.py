@@ -34,7 +34,7 @@ def test_the_latent_is_stored_once(name, size):
     assert sorted(layout.offsets().ravel()) == list(range(layout.record_words))
 
 
-def test_attention_sees_each_part_through_its_own_codec():
+def test_attention_sees_each_part_through_its_own_codec(quick_compiles):
     format, latent, dim = CacheFormat("mine", FORMATS["int8"].key, FORMATS["rot4"].value), 24, 32
     case = problem(PageLayout(format, 1, dim, 16, latent), (145,), 3)
     values = np.asarray(jax.jit(format.value.round_trip)(KEYS[0, :145, 0, :latent]))[None]

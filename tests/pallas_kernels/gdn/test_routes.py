@@ -198,7 +198,7 @@ def test_on_the_reference_route_verify_has_the_bits_of_decode(state_dtype):
     assert together.error(1, 20) < (EXACT if state_dtype == "float32" else PREFILL_KERNEL)
 
 
-@pytest.mark.parametrize("state_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("state_dtype", ["float32", pytest.param("float16", marks=pytest.mark.exhaustive)])
 def test_a_preview_and_a_replay_of_its_first_rows_have_the_bits_of_decode(state_dtype):
     apart, previewed = (Sequences(REFERENCE, state_dtype).prefill((1, 0, 13)) for _ in range(2))
     before = previewed.feed([(1, 13, 29), (0, 0, 2)], None, 16, preview=True).state

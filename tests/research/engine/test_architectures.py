@@ -57,6 +57,7 @@ def test_a_hybrids_bits_are_the_same_alone_batched_chunked_preempted_and_from_th
         assert rows == expected
 
 
+@pytest.mark.exhaustive
 def test_bursts_give_a_hybrid_the_ids_of_single_steps_and_are_timed_by_the_step(hybrid, monkeypatch):
     engine = hybrid.replace(steps_per_dispatch=7)
     answers = engine.generate(PROMPTS[2:], 60)

@@ -17,7 +17,7 @@ def ids_of(answers):
     return [answer.ids for answer in answers]
 
 
-def test_greedy_ids_are_the_best_tokens_of_an_uncached_pass(tiny_engine):
+def test_greedy_ids_are_the_best_tokens_of_an_uncached_pass(tiny_engine, quick_compiles):
     [answer] = tiny_engine.generate([PROMPTS[1]], max_new_tokens=24)
     logits = jax.jit(lambda decoder, ids: decoder(ids))(
         tiny_engine.model.decoder, np.array([answer.prompt_ids + answer.ids])
@@ -128,7 +128,7 @@ def test_the_pool_can_be_filled_to_its_last_slot(tiny_engine):
         tiny_engine.generate([[7] * 510], 4)
 
 
-def test_a_growing_context_compiles_nothing(tiny_engine, caplog):
+def test_a_growing_context_compiles_nothing(tiny_engine, caplog, quick_compiles):
     def compiles(engine, tokens):
         caplog.clear()
         with jax.log_compiles():

@@ -95,8 +95,10 @@ def untiled(monkeypatch):
     monkeypatch.setattr("research.engine.engine.make_step", lambda mixers, *a: gpu_step(mixers, monkeypatch, a[-1]))
 
 
-@pytest.mark.parametrize(("chunk", "steps"), [(23, 1), (300, 3)])
-def test_the_untiled_step_gives_the_reference_answers_in_spans_of_128(tiny_engine, untiled, monkeypatch, chunk, steps):
+@pytest.mark.parametrize(("chunk", "steps"), [pytest.param(23, 1, marks=pytest.mark.exhaustive), (300, 3)])
+def test_the_untiled_step_gives_the_reference_answers_in_spans_of_128(
+    tiny_engine, untiled, monkeypatch, chunk, steps, quick_compiles
+):
     monkeypatch.setattr(Untiled, "prefill_width", lambda self, layout: 128)
     engine, prompts = tiny_engine.replace(chunk=chunk, steps_per_dispatch=steps), [*PROMPTS, "x" * 90 + "abc" * 70]
     assert engine.generate(prompts, 8, temperature=0.5) == tiny_engine.generate(prompts, 8, temperature=0.5)

@@ -31,7 +31,7 @@ def run(engine, sequences, cuts, width):
 
 
 @pytest.mark.parametrize("case", ["llama_tied", "llama3_sharded", "qwen2_yarn", "qwen3_sliding"])
-def test_prefill_and_32_decode_steps_give_the_logits_of_transformers(golden, case):
+def test_prefill_and_32_decode_steps_give_the_logits_of_transformers(golden, case, quick_compiles):
     folder, ids, expected = golden(case)
     engine = Engine.load(folder, cache="f32", page_size=16, dtype="float32", route="reference")
     [hidden] = run(engine, [ids], range(len(ids) - 32, len(ids) + 1), width=1)

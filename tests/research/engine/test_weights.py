@@ -26,7 +26,7 @@ OPTIONS = {"cache": "f32", "page_size": 16, "dtype": "float32", "route": "refere
 TINY = ("tiny", "tiny_moe", "tiny_hybrid", "tiny_mla")
 
 
-@pytest.mark.parametrize(("case", "weights"), some(itertools.product(CASES, WEIGHT_FORMATS), (next(iter(CASES)), "q4")))
+@pytest.mark.parametrize(("case", "weights"), some(itertools.product(CASES, WEIGHT_FORMATS)))
 def test_decode_has_the_bits_of_prefill_and_the_logits_of_an_uncached_pass(case, weights):
     engine = Engine.load(GOLDEN / CASES[case][0], weights=weights, prompt_cache=False, **OPTIONS)
     (together, expected), (alone, rows) = traced(engine.replace()), traced(engine.replace(chunk=23))

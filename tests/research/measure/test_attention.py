@@ -15,6 +15,7 @@ def test_far_more_than_l2_is_read_between_uses_of_a_pool(bytes_per_call):
     assert (copies_for_cold_cache(bytes_per_call) - 1) * bytes_per_call > 4 * H100_L2_BYTES
 
 
+@pytest.mark.exhaustive
 def test_a_timing_counts_only_the_tokens_in_the_window(quick_compiles):
     workload = Workload((40, 300), rows=2, heads=4, kv_heads=2, head_dim=64, window=100)
     result = time_attention(workload, "rot4", page_size=16)

@@ -7,6 +7,7 @@ from research.measure.gdn import state_drift, time_gdn
 SHAPE = GdnShape(1, 2, 16, 16)
 
 
+@pytest.mark.exhaustive
 def test_a_float16_state_drifts_by_a_few_roundings():
     found = state_drift(SHAPE, 768, route="reference")
     assert [drift.tokens for drift in found] == [256, 512, 768]

@@ -7,6 +7,8 @@ from research import Engine
 from research.engine.batch import Span, pack
 from research.measure.quality import measure_baseline, measure_quality
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 WINDOW = np.random.default_rng(0).integers(256, size=512)
 
 

@@ -14,7 +14,7 @@ from research.measure.work import kv_bytes, weight_bytes
 CASES = ("llama_tied", "qwen3_sliding")
 
 
-def test_compile_and_warm_up_stay_out_of_the_median(tiny_engine, monkeypatch):
+def test_compile_and_warm_up_stay_out_of_the_median(tiny_engine, monkeypatch, quick_compiles):
     engine, now, batches = tiny_engine.replace(), [0.0], []
     real, seconds = engine.step, iter([5.003, 1, 1, 1, 0.001, 0.002, 0.003, 0.004, 0.5])
 
