@@ -20,7 +20,11 @@ from tests.signs import checked_signs
 os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count() or 1, 6)))
 
 # On a GPU, XLA would spend minutes on timing variants of the programs that build a test's inputs.
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+# On a CPU, these programs are too small to gain from being compiled in pieces.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_cpu_parallel_codegen_split_count=1",
+)
 
 os.environ["XDG_DATA_HOME"] = os.devnull  # No test finds the user's device profile.
 
