@@ -15,8 +15,6 @@ from tests.grids import some
 from tests.models.plain_drafting import drafted
 from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 KINDS = ("ngram", "mtp", "dflash", "dflash2")
 
 
@@ -68,7 +66,9 @@ class Watched(Drafter):
         ("mtp_dense", "qwen3_5_text"),
     ),
 )
-def test_a_drafter_has_the_logits_of_an_uncached_run_after_chunks_rejections_and_a_prompt_cache_hit(name, target):
+def test_a_drafter_has_the_logits_of_an_uncached_run_after_chunks_rejections_and_a_prompt_cache_hit(
+    name, target, quick_compiles
+):
     engine = Engine.load(GOLDEN / target, cache="f32", page_size=16, dtype="float32", route="reference", chunk=23)
     model, noted = engine.model, {}
     drafter = load_drafter(name.partition("_")[0], GOLDEN / "drafters" / name, model.name, model.config, "float32")
@@ -106,7 +106,7 @@ def test_ngram_copies_what_followed_the_best_match(history, drafts):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_memory_plan_counts_a_drafters_weights_and_pages(kind):
+def test_the_memory_plan_counts_a_drafters_weights_and_pages(kind, quick_compiles):
     engine = Engine.load("tiny_hybrid", cache="rk8v4", spec=kind, max_requests=2, max_tokens=256)
     state = jax.eval_shape(lambda: engine.speculation.layout.empty(engine.pages, 2))
     plan, without = (plan_memory("tiny_hybrid", cache="rk8v4", spec=spec, max_requests=2) for spec in (kind, None))

@@ -20,8 +20,6 @@ from research.measure.round import time_round
 from tests.grids import some
 from tests.research.engine.speculation.helpers import CASES, GOLDEN, NEW, PROMPTS, WRONG, Oracle, plain
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 @pytest.mark.parametrize(
     ("case", "length"), some(itertools.product(CASES, (1, 3, 15)), ("dense", 3), ("dense", 15), ("hybrid", 3))
@@ -124,7 +122,7 @@ def biased(logits, positions, sampling, drafts, proposal):
     return jnp.where(accepted, drafts, judge(logits, positions, sampling, drafts, None))
 
 
-def test_sampled_answers_fit_the_targets_distribution_and_not_under_a_biased_rule(monkeypatch):
+def test_sampled_answers_fit_the_targets_distribution_and_not_under_a_biased_rule(monkeypatch, quick_compiles):
     monkeypatch.setattr("research.engine.batch.padded_spans", lambda count, width: 64)  # One shape compiles.
     options = {"cache": "f32", "page_size": 16, "dtype": "float32", "route": "reference", "max_requests": 64}
     engine, prompt, samples = Engine.load(GOLDEN / "llama_tied", **options), [1, 2, 3], 512
