@@ -17,8 +17,7 @@ from research.engine.batch import Span, pack
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ONES, PROJECTIONS = np.ones(32, np.float32), ("gate", "up", "down")
-# These programs are tiny, so compiling them is all that takes time.
-logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0], compiler_options={"xla_backend_optimization_level": 0})
+logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0])
 
 
 def edit_tensors(folder, changes):

@@ -26,7 +26,7 @@ class Masked(Cacheless):
         return self.mask
 
 
-@jax.jit(compiler_options={"xla_backend_optimization_level": 0})
+@jax.jit
 def run(layer, x, live):
     out, _, touched = layer.run(x, None, Masked(jnp.arange(TOKENS)[None], mask=live[None]))
     return out, touched
