@@ -54,7 +54,7 @@ cache:
 
 spec:
   source: null # the drafter's checkpoint: a hub id or a folder
-  draft_len: null # 1 to 15, or auto; null is the drafter's own
+  draft_len: null # 1 to 15, auto, or for experiment=speculation a list; null is the drafter's own
   _target_: null # module.Class, a drafter of your own
   args: {} # its arguments
 

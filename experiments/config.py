@@ -128,9 +128,13 @@ class SpecChoice:
     name: str
     """`none`, a built-in drafter, or `custom` for that of `_target_`."""
     source: str | None
-    draft_len: Any  # 1 to 15, `auto` or None
+    draft_len: Any  # 1 to 15, `auto`, a list of those, or None
     _target_: str | None
     args: dict[str, Any]
+
+    @property
+    def lengths(self) -> list[Any]:
+        return self.draft_len if isinstance(self.draft_len, list) else [self.draft_len]
 
 
 @dataclass

@@ -134,13 +134,23 @@ def _specs(configs: Sequence[Config]) -> list[SpecChoice]:
     return specs
 
 
+def _check_draft_lengths(config: Config) -> None:
+    given, lengths = config.spec.draft_len, config.spec.lengths
+    if isinstance(given, list) and config.experiment != "speculation":
+        raise InputError(f"experiment={config.experiment} takes one spec.draft_len; for several, sweep them with -m")
+    for length in lengths:
+        require_draft_len(length)
+    if not lengths or len(set(lengths)) < len(lengths):
+        raise InputError(f"spec.draft_len cannot be {given!r}; give one or more lengths, each once: [3,7,auto]")
+
+
 def _spec(config: Config) -> SpecChoice:
     asked = config.spec
     name = asked.name if asked._target_ is None else "custom"
     if name != "none" and config.experiment in EXPERIMENTS.keys() - DRAFTING:
         raise InputError(f"experiment={config.experiment} uses no drafter; spec is for {', '.join(DRAFTING)}")
     if asked.draft_len is not None:
-        require_draft_len(asked.draft_len)
+        _check_draft_lengths(config)
     if asked.source == "":
         raise InputError("spec.source is empty; give a hub id or a folder, or null")
     if name == "custom":

@@ -120,7 +120,8 @@ def describe_job(config: Config) -> dict[str, object]:
 def _drafter(spec: SpecChoice) -> dict[str, object]:
     arguments = ", ".join(f"{name}={value!r}" for name, value in spec.args.items())
     source = spec.source if spec._target_ is None else f"{spec._target_}({arguments})"
-    columns = {"spec": spec.name, "draft_len": spec.draft_len, "spec_source": source}
+    length = " ".join(map(str, spec.lengths)) if isinstance(spec.draft_len, list) else spec.draft_len
+    columns = {"spec": spec.name, "draft_len": length, "spec_source": source}
     return {name: value for name, value in columns.items() if value is not None}
 
 

@@ -32,18 +32,33 @@ _PLAINS_KEPT = 64
 
 def run(config: Config) -> list[Row]:
     """Decode rate and acceptance with a drafter, against plain decoding, and what a round costs."""
-    if isinstance(config.spec.draft_len, int):
-        _require_curve(config, config.spec.draft_len)
+    lengths = config.spec.lengths
+    for length in lengths:
+        if isinstance(length, int):
+            _require_curve(config, length)
     loads = workloads(config)
     held = [[len(ids) + config.max_new_tokens - 1 for ids in wave.prompts] for load in loads for wave in load.waves]
-    engine = load_engine(config, *held, *(load.depths for load in loads))
-    return [row for load in loads for row in _measure(engine, load, config)]
+    first = dataclasses.replace(config, spec=dataclasses.replace(config.spec, draft_len=lengths[0]))
+    engine = load_engine(first, *held, *(load.depths for load in loads))
+    engines = [engine, *(engine.replace(draft_len=length) for length in lengths[1:])]
+    return [row for load in loads for row in _measure(engines, load, config)]
 
 
-def _measure(engine: Engine, load: Workload, config: Config) -> list[Row]:
+def _measure(engines: Sequence[Engine], load: Workload, config: Config) -> list[Row]:
+    """The engines differ in their draft length."""
+    plain, compile_s = _plain(engines[0], load, config)
+    answered = [plain.waves] if engines[0].drafter is None else _answer(engines, load, config)
+    return [
+        row
+        for engine, waves in zip(engines, answered, strict=True)
+        for row in _rows(engine, load, waves, plain, config, compile_s if engine is engines[0] else 0.0)
+    ]
+
+
+def _rows(
+    engine: Engine, load: Workload, waves: list[Decoded], plain: _Plain, config: Config, compile_s: float
+) -> list[Row]:
     """A row for the whole workload, after one for each wave if it has several."""
-    plain, compile_s = _plain(engine, load, config)
-    waves = plain.waves if engine.drafter is None else _answer(engine, load, config)
     shared = {**describe(engine, batch=len(load.depths)), "workload": load.name, **load.columns}
     whole: dict[str, object] = {**shared, "task": "all"}
     total = Decoded.total(waves)
@@ -71,23 +86,26 @@ def _plain(engine: Engine, load: Workload, config: Config) -> tuple[_Plain, floa
     if key in _plains:
         return _plains[key], 0.0
     twin = engine.replace(spec=None, draft_len=None)
-    plain = _Plain(_answer(twin, load, config), time_decode(twin, load.depths, seed=config.seed))
+    plain = _Plain(_answer([twin], load, config)[0], time_decode(twin, load.depths, seed=config.seed))
     if len(_plains) == _PLAINS_KEPT:
         del _plains[next(iter(_plains))]
     _plains[key] = plain
     return plain, Decoded.total(plain.waves).compile_s + plain.step.compile_s
 
 
-def _answer(engine: Engine, load: Workload, config: Config) -> list[Decoded]:
+def _answer(engines: Sequence[Engine], load: Workload, config: Config) -> list[list[Decoded]]:
+    """Each engine's waves. They take turns on each, so that a host whose speed drifts favours none."""
     options = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
     options |= {"runs": config.speculation.runs, "seed": config.seed}
-    waves = []
-    with progress_bar(f"{load.name}, {engine.drafter.name if engine.drafter else 'plain'}", len(load.waves)) as advance:
+    answered: list[list[Decoded]] = [[] for _ in engines]
+    drafter = engines[0].drafter
+    with progress_bar(f"{load.name}, {drafter.name if drafter else 'plain'}", len(load.waves)) as advance:
         for wave in load.waves:
-            waves.append(time_answers(engine, wave.prompts, config.max_new_tokens, **options))
+            for engine, waves in zip(engines, answered, strict=True):
+                waves.append(time_answers(engine, wave.prompts, config.max_new_tokens, **options))
+                engine.free_pool()
             advance(1)
-    engine.free_pool()
-    return waves
+    return answered
 
 
 def _answers(load: Workload, waves: Sequence[Wave], ours: Decoded, plain: Decoded, drafted: bool) -> Row:

@@ -3,7 +3,7 @@ parts:
   rounds:
     grid: >-
       experiment=speculation model=qwen3_8b,qwen3_30b_a3b,qwen38_27b cache=bf16,rot4 cache.page_size=16,64
-      spec=ngram spec.draft_len=3,7 speculation.workloads=filled speculation.breakdown=false context=32768
+      spec=ngram spec.draft_len=[3,7] speculation.workloads=filled speculation.breakdown=false context=32768
     small: model=tiny,tiny_moe,tiny_hybrid cache=rot4 cache.page_size=16 spec.draft_len=3 context=64
   quality:
     grid: experiment=perplexity model=smollm2_135m,granite_1b_a400m cache=bf16,rot4 data.windows=16 data.spread=true

@@ -2,7 +2,7 @@ about: What a round costs at each draft length on a 27B hybrid, and what n-gram 
 parts:
   rounds:
     grid: >-
-      experiment=speculation model=qwen38_27b cache=rk8v4 spec=mtp,dflash2 spec.draft_len=3,7
+      experiment=speculation model=qwen38_27b cache=rk8v4 spec=mtp,dflash2 spec.draft_len=[3,7]
       speculation.workloads=filled speculation.breakdown=false context=131072
     small: model=tiny spec=mtp spec.draft_len=2 context=64
   acceptance:

@@ -157,7 +157,10 @@ class Engine:
             settings = {"spec_source": None} | settings
         new = replace(old, **settings)
         same_drafter = (new.spec, new.spec_source) == (old.spec, old.spec_source)
-        return type(self)(self.model, new, self.drafter if same_drafter else None)
+        engine = type(self)(self.model, new, self.drafter if same_drafter else None)
+        if self.speculation and engine.speculation and engine.speculation.parts == self.speculation.parts:
+            engine.speculation.step = self.speculation.step  # with the rounds that it has compiled
+        return engine
 
     @property
     def model_name(self) -> str:

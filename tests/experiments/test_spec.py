@@ -59,6 +59,10 @@ def test_a_class_in_the_working_folder_gets_its_arguments():
     ("arguments", "cause"),
     [
         ("spec=ngram spec.draft_len=3,16", "draft_len cannot be 16; give 1 to 15, or auto"),
+        ("experiment=speculation spec.draft_len=[3,[7]]", "draft_len cannot be .7.; give 1 to 15, or auto"),
+        ("experiment=speculation spec.draft_len=[3,3]", "one or more lengths, each once"),
+        ("experiment=speculation spec.draft_len=[]", "one or more lengths, each once"),
+        ("experiment=prefill spec=ngram spec.draft_len=[3,7]", "takes one spec.draft_len"),
         ("spec.draft_len=3", "no effect; it needs a drafter"),
         ("spec=ngram spec.source=folder", "no effect; it needs spec=mtp"),
         ("spec=ngram +spec.shortest=3", "no effect; it needs spec._target_"),

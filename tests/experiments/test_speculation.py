@@ -1,3 +1,4 @@
+import itertools
 import re
 import sys
 from types import SimpleNamespace
@@ -8,7 +9,10 @@ from experiments import speculation
 from experiments.jobs import plan
 from experiments.workloads import workloads
 from pallas_kernels.errors import InputError
+from research.engine import Answer
+from research.engine.request import RoundCount
 from research.measure.round import RoundTiming
+from research.measure.speculation import Decoded
 from research.results import plot_draft_lengths
 
 PARROT = """
@@ -84,6 +88,26 @@ def test_a_sweep_times_rounds_at_each_depth_and_keeps_the_projection_apart(decod
     assert (run.out / "speculation.png").exists()
     panels = {ax.get_title(): ax.lines[0].get_xydata().tolist() for ax in plot_draft_lengths(rows).axes}
     assert panels == {"filled, 1x64": [[1, 1.5], [2, 2]], "filled, 1x4096": [[1, 1.5], [2, 2]]}
+
+
+def test_a_list_of_lengths_takes_turns_on_each_prompt_in_one_job(decodelab, timed, monkeypatch, tmp_path):
+    turns = []
+
+    def time_answers(engine, prompts, tokens, **options):
+        turns.append((prompts[0][0], engine.draft_len, engine))
+        length = {None: 0, "auto": 3}.get(engine.draft_len, engine.draft_len)
+        answer = Answer("", [1] * tokens, list(prompts[0]), "length", 0, 0, [RoundCount(length, length, length)])
+        return Decoded([answer], 100 * (1 + length), 1.0, 0.0)
+
+    monkeypatch.setattr(speculation, "time_answers", time_answers)
+    (tmp_path / "ids.jsonl").write_text("[5]\n[6]")
+    run = decodelab("experiment=speculation", "spec.draft_len=[1,7,auto]", "prompts=ids.jsonl")
+    assert [turn[:2] for turn in turns] == [(5, None), (6, None), *itertools.product((5, 6), (1, 7, "auto"))]
+    assert len({(id(engine.model), id(engine.speculation.step)) for *_, engine in turns[2:]}) == 1
+    whole = run.rows.query("task == 'all'")
+    assert (list(whole["draft_len"]), whole["job"].nunique()) == (["1", "7", "auto"], 1)
+    assert (list(whole["speedup_over_plain"]), list(whole["ms_per_round"])) == ([2, 8, 4], [3, 9, 5])
+    assert (run.out / "speculation.png").exists()
 
 
 def test_random_weights_at_a_real_shape_are_never_prefilled():
