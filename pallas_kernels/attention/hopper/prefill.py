@@ -34,14 +34,16 @@ _L2_BYTES = 16 * 2**20  # what the keys and values of the heads that run togethe
 
 def serves(layout: PageLayout, width: int) -> bool:
     """Wider heads, 32-bit codes and a `widen` with no hand-tuned form would overflow the registers."""
-    codecs = layout.format.key, layout.format.value
-    tuned = all(codec.bits <= 16 and not widener(codec).finish for codec in codecs)
-    return width > VERIFY_WIDTH and layout.head_dim <= 128 and tuned and not layout.latent
+    return width > VERIFY_WIDTH and _narrow(layout) and not any(widener(side.codec).finish for side in layout.sides)
 
 
 def scratch_bytes(layout: PageLayout) -> int:
-    """The most that one call takes, whatever the batch and the context."""
-    return ROOM.bytes if serves(layout, WIDTH) and not plain(layout) else 0
+    """The most that one call takes, whatever the batch and the context. Unlike `serves`, it does not start JAX."""
+    return ROOM.bytes if _narrow(layout) and not plain(layout) else 0
+
+
+def _narrow(layout: PageLayout) -> bool:
+    return layout.head_dim <= 128 and not layout.latent and all(side.codec.bits <= 16 for side in layout.sides)
 
 
 def prefill(

@@ -92,9 +92,12 @@ def test_planning_and_refusing_do_not_start_jax():
     script = """
 import pytest
 from jax._src.xla_bridge import backends_are_initialized
+from pallas_kernels.formats.builtin import NAMED
 from research import Engine, plan_memory
 
-assert plan_memory("qwen3_8b", memory="24GiB").sequences(4096) > 0
+for cache in NAMED:
+    assert plan_memory("qwen3_8b", cache=cache, memory="24GiB").sequences(4096) > 0
+assert plan_memory("qwen38_27b", weights="ternary", spec="mtp", memory="32GiB").sequences(4096) > 0
 with pytest.raises(ValueError, match="largest context that fits is 0"):
     Engine.load("qwen3_14b", memory="24GiB")
 with pytest.raises(ValueError, match="this computer allows"):
