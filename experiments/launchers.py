@@ -107,7 +107,7 @@ class Launcher:
             raise ChildProcessError(f"the launcher lost {len(places)} jobs (see {self._folder})")
 
     def _launch(self, names: Sequence[str]) -> None:
-        task = functools.partial(_answer, self._folder, self._cards, os.getpid())
+        task = functools.partial(_answer, self._folder, self._cards, os.getpid(), Path.cwd())
         folder = QuotedString(str(self._folder), Quote.single).with_quotes()
         try:
             with hydra.initialize_config_dir(str(self._folder), job_name="decodelab", version_base="1.3"):
@@ -155,9 +155,10 @@ def _kind(settings: Mapping[str, Any]) -> str:
     return _KINDS[settings["_target_"].rpartition(".")[2]]
 
 
-def _answer(folder: Path, cards: Sequence[str], caller: int, config: DictConfig) -> None:
+def _answer(folder: Path, cards: Sequence[str], caller: int, working: Path, config: DictConfig) -> None:
     if os.getpid() != caller:
         jax.config.update("jax_platforms", "cpu")  # Importing a plug-in may start JAX. The card is for the job.
+        os.chdir(working)  # Joblib keeps its processes, which may be from a sweep in another folder.
     with _free_card(cards):
         try:
             value = pickle.loads((folder / f"{config.call}.call").read_bytes())()
