@@ -146,7 +146,7 @@ def quick_compiles():
 
 @pytest.fixture(scope="session", autouse=True)
 def compiled_once(tmp_path_factory):
-    """Many tests compile the same small programs, and the command empties JAX's caches after each job.
+    """Many tests compile the same small programs.
 
     All workers share one folder, and so do the processes that tests start.
     """
@@ -155,6 +155,11 @@ def compiled_once(tmp_path_factory):
     for name, value in {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}.items():
         jax.config.update(f"jax_{name}", value)
         os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+def pytest_collection_modifyitems(items):
+    """Each change between the two kinds of compilation empties JAX's caches, so the tests of a kind go together."""
+    items.sort(key=lambda item: "quick_compiles" in item.fixturenames)
 
 
 def pytest_collection_finish():

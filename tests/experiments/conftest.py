@@ -1,8 +1,10 @@
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from experiments import runner
 from experiments.cli import main
 from research.results import read_results
 from tests.experiments.lab import set_up
@@ -18,6 +20,12 @@ class Outcome:
     @property
     def rows(self):
         return read_results(self.out)
+
+
+@pytest.fixture(autouse=True)
+def traces_kept(monkeypatch):
+    """The command empties JAX's caches after each job, and the next would trace everything again."""
+    monkeypatch.setattr(runner, "jax", SimpleNamespace(clear_caches=lambda: None))
 
 
 @pytest.fixture

@@ -10,6 +10,11 @@ from experiments.runner import EXPERIMENTS
 from pallas_kernels.errors import InputError
 
 
+@pytest.fixture
+def traces_kept():
+    """Here the command empties JAX's caches, as it does for a user."""
+
+
 def test_failed_jobs_become_rows_and_the_sweep_goes_on(decodelab, monkeypatch):
     failures = {1: RuntimeError("first line\nsecond line"), 2: RuntimeError("RESOURCE_EXHAUSTED: Out of memory")}
     failures[4] = InputError("too many\nsequences")
