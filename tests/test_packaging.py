@@ -24,10 +24,11 @@ def run(*command, cwd=ROOT):
     return done.stdout
 
 
-def test_imports_keep_to_the_layers(monkeypatch):
-    linter = pytest.importorskip("importlinter.cli")
-    monkeypatch.chdir(ROOT)
-    assert linter.lint_imports(no_cache=True) == 0
+def test_imports_keep_to_the_layers():
+    """In a process of its own, since the linter turns off every logger, and other tests read JAX's."""
+    pytest.importorskip("importlinter")
+    script = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=False).returncode == 0
 
 
 @pytest.fixture(scope="module")

@@ -135,7 +135,7 @@ def test_a_growing_context_compiles_nothing(tiny_engine, caplog, quick_compiles)
             engine.generate([[1, 2, 3]], tokens, ignore_end=True)
         return sum("Compiling" in message for message in caplog.messages)
 
-    engine = tiny_engine.replace(max_tokens=16 * 59)  # A pool size that no other test has compiled for.
+    engine = tiny_engine.replace(max_tokens=400)  # A pool size that no other test has compiled for.
     assert compiles(engine, 3) > 0
     assert compiles(engine, 300) == 0
 
