@@ -20,7 +20,8 @@ _SAMPLES = 9
 _MEMORY = 200  # The rounds over which acceptance is averaged.
 _PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
 _MARGIN = 1.02  # What another length must promise, so that noise does not switch it.
-_PROBE = 100  # After so many rounds, a longer length gets a turn: acceptance beyond the current one goes unseen.
+_TURNS = 48, 200  # The fewest and the most rounds between two turns of a neighbour of the best length.
+_TURN_SHARE = 0.01  # Within those bounds, what its turns may cost.
 
 
 class Load(NamedTuple):
@@ -60,24 +61,27 @@ class AutoLength(DraftLength):
         super().__init__(_FIRST)
         self._clock, self._last_read = clock, 0.0
         self._seconds: dict[tuple[Load, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._costs: dict[Load, dict[int, float]] = defaultdict(dict)
         self._run: deque[tuple[Load, int, Hashable]] = deque(maxlen=3)
         self._tried, self._accepted = np.zeros(MAX_DRAFTS), np.zeros(MAX_DRAFTS)
         self._unseen: list[RoundCount] = []
         self._load: Load | None = None
-        self._held = self._since_probe = self._unseen_rounds = 0
+        self._held = self._rounds = self._unseen_rounds = 0
+        self._last_run: Counter[tuple[Load, int]] = Counter()
         self._hold = _TRIAL
 
     def choose(self, load: Load) -> int:
         if load != self._load:
             self._load, self._held = load, 0
         if self._held >= self._hold and (load, self.length) in self._seconds:
+            self._update_costs(load)
             (self.length, self._hold), self._held = self._best(load), 0
         return self.length
 
     def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
         self._run.append((load, length, shape))
         self._held += 1
-        self._since_probe += 1
+        self._last_run[load, length] = self._rounds = self._rounds + 1
 
     def pause(self) -> None:
         self._run.clear()
@@ -113,10 +117,16 @@ class AutoLength(DraftLength):
             tokens.append(tokens[-1] + standing)
         return tokens
 
+    def _update_costs(self, load: Load) -> None:
+        """A trial times its length. Any other change of time is the host's drift, which all lengths share."""
+        seconds, costs = statistics.median(self._seconds.pop((load, self.length))), self._costs[load]
+        if self._hold == _HOLD and self.length in costs:
+            costs |= {k: cost * seconds / costs[self.length] for k, cost in costs.items()}
+        costs[self.length] = seconds
+
     def _best(self, load: Load) -> tuple[int, int]:
         """A length, and its rounds."""
-        timed = {k: statistics.median(self._seconds[load, k]) for k in LENGTHS if (load, k) in self._seconds}
-        tokens = self.tokens_per_round()
+        timed, tokens = self._costs[load], self.tokens_per_round()
 
         def rate(length: int) -> float:
             """An untimed length is given the benefit of the doubt: the cost of the next shorter one that is timed."""
@@ -127,7 +137,10 @@ class AutoLength(DraftLength):
         best = max(timed, key=lambda k: rate(k) * (_MARGIN if k == self.length else 1))
         if hopeful := [k for k in LENGTHS if k not in timed and rate(k) > _MARGIN * rate(best)]:
             return min(hopeful, key=lambda k: abs(LENGTHS.index(k) - LENGTHS.index(best))), _TRIAL
-        if self._since_probe >= _PROBE:
-            self._since_probe = 0
-            return LENGTHS[LENGTHS.index(best) + (1 if best < MAX_DRAFTS else -1)], _TRIAL
+        # A trial may have met a slow moment of the host's. And acceptance past the best length goes unseen.
+        for k in (k for k in LENGTHS if abs(LENGTHS.index(k) - LENGTHS.index(best)) == 1):
+            hope = max(rate(k), tokens[k] / timed[best]) if k < best else rate(k)
+            wait = _TRIAL * (1 - hope / rate(best)) / _TURN_SHARE
+            if self._rounds - self._last_run[load, k] >= min(max(wait, _TURNS[0]), _TURNS[1]):
+                return k, _TRIAL
         return best, _HOLD

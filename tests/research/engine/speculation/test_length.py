@@ -59,3 +59,11 @@ def test_auto_stops_drafting_when_it_does_not_pay_and_starts_again_when_it_does(
     assert device.lengths[0] > 850
     device.run(500, 0.9, cost)
     assert device.run(1000, 0.9, cost) > 0.9 * best_fixed(0.9, cost)
+
+
+def test_auto_returns_to_a_length_that_it_timed_while_the_host_was_slow():
+    device, cost = Device(), COSTS["a pass per draft"]
+    device.run(300, 0.7, lambda length: cost(length) * (3 if length < 10 else 1))
+    assert device.auto.length >= 7
+    device.run(200, 0.7, cost)
+    assert device.run(1000, 0.7, cost) > 0.95 * best_fixed(0.7, cost)
