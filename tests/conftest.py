@@ -176,3 +176,11 @@ def pytest_runtest_setup(item):
     if jax.config.read(flag) != quick:
         jax.config.update(flag, quick)
         jax.clear_caches()
+
+
+def pytest_runtest_makereport(call):
+    """Each compiled kernel takes memory mappings, and XLA fails or aborts at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if call.when == "call" and call.duration > 0.5 and maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
