@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 from pandas import read_csv
@@ -22,7 +22,7 @@ type Table = list[Sequence[str]]
 
 
 def records(name: str, **wanted: object) -> list[Record]:
-    frame = read_csv(HERE / "peers.csv") if name == "peers" else read_results(HERE / f"{name}.csv")
+    frame = (read_csv if name.endswith("peers") else read_results)(HERE / f"{name}.csv")
     return [row for row in frame.to_dict("records") if all(row[key] == value for key, value in wanted.items())]
 
 
@@ -35,15 +35,20 @@ def formats(rows: Iterable[Record]) -> list[str]:
     return sorted({row["cache"] for row in rows}, key=list(NAMED).index)
 
 
-def decode() -> Table:
-    ours, peers = records("attention", rows=1, **USUAL), records("peers", status="ok")
+def micros(row: Record) -> str:
+    """With a mark if its samples are over 10% apart."""
+    return f"{row['us_per_call']:,.1f}" + "†" * (row.get("us_spread", 0) > 0.1 * row["us_per_call"])
+
+
+def decode(folder: str = "") -> Table:
+    ours, peers = records(f"{folder}attention", rows=1, **USUAL), records(f"{folder}peers", status="ok")
     paged = [row for row in peers if " bf16 page" in row["peer"]]
     table: Table = [["", *BATCHES]]
 
     def line(label: str, rows: Iterable[Record | None]) -> None:
         best = (fastest(paged, case=f"decode {batch}") for batch in BATCHES)
         cells = (
-            f"{row['us_per_call']:.1f} ({base['us_per_call'] / row['us_per_call']:.2f}×)" if row and base else ""
+            f"{micros(row)} ({base['us_per_call'] / row['us_per_call']:.2f}×)" if row and base else ""
             for row, base in zip(rows, best, strict=True)
         )
         table.append([label, *cells])
@@ -94,8 +99,8 @@ def listing(rows: Iterable[Record], columns: dict[str, str]) -> Table:
     return [list(columns), *([cell.format(**row) for cell in columns.values()] for row in rows)]
 
 
-def operations() -> Table:
-    peers, ours = records("peers"), records("operations")
+def operations(folder: str = "") -> Table:
+    peers, ours = records(f"{folder}peers"), records(f"{folder}operations")
     table: Table = [["operation", "ours", "peer", "speed over the peer", "roofline"]]
 
     def line(label: str, case: str | None, /, **wanted: object) -> None:
@@ -104,7 +109,7 @@ def operations() -> Table:
         beside = (
             (f"{peer['us_per_call']:,.1f}", f"{peer['us_per_call'] / row['us_per_call']:.2f}×") if peer else ("", "")
         )
-        table.append([label, f"{row['us_per_call']:,.1f}", *beside, f"{row['roofline_fraction']:.0%}"])
+        table.append([label, micros(row), *beside, f"{row['roofline_fraction']:.0%}"])
 
     for state, batch in (("float32", 1), ("float32", 16), ("float16", 1), ("float16", 16)):
         label = f"GDN, one token, batch {batch}, {state} state"
@@ -113,7 +118,7 @@ def operations() -> Table:
     for tokens in (1, 16):
         line(f"Experts, one projection, batch {tokens}", f"projection {tokens}", workload="projection", batch=tokens)
         line(f"Experts, the routed layer, batch {tokens}", None, workload="layer", batch=tokens)
-    for row in records("operations", experiment="attention"):
+    for row in records(f"{folder}operations", experiment="attention"):
         line(f"MLA decode, `{row['cache']}`, {row['lengths']}", None, job=row["job"])
     return table
 
@@ -136,8 +141,9 @@ def lab() -> Table:
     return listing(rows, about | {"over FlashInfer's bf16": "{speed:.2f}×", "roofline": "{roofline_fraction:.0%}"})
 
 
-def matmul() -> Table:
-    rows, peers = records("matmul"), records("peers", group="matmul")
+def matmul(folder: str = "") -> Table:
+    rows, peers = records(f"{folder}matmul"), records(f"{folder}peers", group="matmul")
+    rows.sort(key=lambda row: (-row["inputs"], row["batch"]))
     for row in rows:
         case = "{batch}x{inputs}x{outputs}".format(**row)
         row |= {peer["peer"].split()[1]: peer["us_per_call"] for peer in peers if peer["case"] == case}
@@ -189,7 +195,7 @@ def _scores(name: str, about: dict[str, str]) -> Table:
     rows = [
         row | {"change": _change(row), "name": re.sub(r".*/|-instruct", "", row["model"], flags=re.IGNORECASE)}
         for row in records(name)
-        if row["experiment"] != "capacity"
+        if row["experiment"] in ("perplexity", "search")
     ]
     return listing(
         rows, about | {"bytes per token": "{kv_bytes_per_token:,}", "perplexity, %": "{change}", "KL (nats)": _KL}
@@ -254,27 +260,64 @@ def ngram() -> Table:
 
 
 def rounds() -> Table:
-    about = {"weights": "`{weights}`", "drafter": "`{spec}`", "drafts": "{draft_len}", "context": "{context:,}"}
+    rows = [row | {"card": row["device"].split()[1]} for row in records("rounds") + records("h200/rounds")]
+    about = {"card": "{card}", "weights": "`{weights}`", "drafter": "`{spec}`", "drafts": "{draft_len}"}
     times = {"plain step": "plain_ms_per_step", "round": "ms_per_round", "draft": "draft_ms", "verify": "verify_ms"}
     figures = {label: f"{{{column}:.2f}}" for label, column in (times | {"rest": "rest_ms"}).items()}
-    return listing(records("rounds"), about | figures | {"round over step": "{round_over_step:.2f}×"})
+    return listing(rows, about | {"context": "{context:,}"} | figures | {"round over step": "{round_over_step:.2f}×"})
 
 
 def drafts() -> Table:
-    runs: dict[tuple[str, int, str], list[Record]] = {}
-    for row in records("drafts"):
-        row["first"] = float(row["acceptance_by_position"].split()[0])
-        runs.setdefault((row["spec"], row["batch"], row["draft_len"]), []).append(row)
-    rows = []
-    for seeds in runs.values():
-        rates = [row["tokens_per_s"] for row in seeds]
-        figures = "first", "tokens_per_round", "repeated_4grams", "tokens_per_s", "speedup_over_plain"
-        means = {name: mean(row[name] for row in seeds) for name in figures}
-        rows.append(seeds[0] | means | {"low": min(rates), "high": max(rates)})
-    rows.sort(key=lambda row: (row["spec"], row["batch"], row["draft_len"].zfill(2)))
-    about = {"drafter": "`{spec}`", "batch": "{batch}", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
-    speed = {"tokens/s": "{tokens_per_s:,.0f} ({low:,.0f} to {high:,.0f})", "speed-up": "{speedup_over_plain:.2f}×"}
+    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("h200/lengths")]
+    about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
+    speed = {"tokens/s": "{tokens_per_s:,.0f}", "speed-up": "{speedup_over_plain:.2f}×"}
     return listing(rows, about | _DRAFTING | speed)
+
+
+def auto() -> Table:
+    rows = records("h200/auto", draft_len="auto")
+    for row in rows:
+        fixed = (one for one in records("h200/auto", job=row["job"]) if one["draft_len"] != "auto")
+        best = max(fixed, key=lambda one: one["tokens_per_s"])
+        row |= {"best": best, "share": row["tokens_per_s"] / best["tokens_per_s"]}
+    fixed_columns = {"best fixed length": "{best[draft_len]}", "its tokens/s": "{best[tokens_per_s]:,.0f}"}
+    own = {"mean length of `auto`": "{mean_draft_len:.1f}", "tokens/s": "{tokens_per_s:,.0f}", "share": "{share:.0%}"}
+    return listing(rows, {"drafter": "`{spec}`", "batch": "{batch}"} | fixed_columns | own)
+
+
+def study_rounds() -> Table:
+    """A line for each job, which has both lengths."""
+    rows = records("studies/ablation", workload="filled") + records("studies/draft_length", workload="filled")
+    longer = {row["job"]: row for row in rows if row["draft_len"] == 7}
+    rows = [row | {"longer": longer[row["job"]]} for row in rows if row["draft_len"] == 3]
+    about = {"model": "`{model}`", "cache": "`{cache}`", "page": "{page_size}", "drafter": "`{spec}`"}
+    costs = {"3 drafts": "{round_over_step:.2f}×", "7 drafts": "{longer[round_over_step]:.2f}×"}
+    return listing(rows, about | {"context": "{context:,.0f}", "ms per plain step": "{plain_ms_per_step:.2f}"} | costs)
+
+
+def study_split() -> Table:
+    whole = {row["lengths"]: row["ms_per_step"] for row in records("studies/split_kv", split=False)}
+    rows = [row | {"whole": whole[row["lengths"]]} for row in records("studies/split_kv", split=True)]
+    return listing(rows, {"batch": "{lengths}", "ms per step, split": "{ms_per_step:.2f}", "not split": "{whole:.2f}"})
+
+
+def study_steps() -> Table:
+    rows = [
+        row | {"study": study, "what": row["workload"] if row["experiment"] == "mixed" else row["experiment"]}
+        for study in ("long_context", "paging", "depth")
+        for row in records(f"studies/{study}")
+        if row["experiment"] in ("decode", "mixed", "concurrency")
+    ]
+    about = {"study": "`{study}`", "workload": "`{what}`", "model": "`{model}`", "cache": "`{cache}`"}
+    figures = {"ms per step": "{ms_per_step:.2f}", "tokens/s": "{tokens_per_s:,.0f}"}
+    return listing(rows, about | {"page": "{page_size}", "batch": "{lengths}"} | figures)
+
+
+def study_first_token() -> Table:
+    rows = records("studies/depth", experiment="prefill") + records("studies/closing_call")
+    about = {"weights": "`{weights}`", "cache": "`{cache}`", "prompt": "{context:,.0f}"}
+    figures = {"seconds to the first token": "{ttft_s:.3f}", "matmul ceiling": "{matmul_fraction:.0%}"}
+    return listing(rows, about | {"closing call": "{closing_call}"} | figures)
 
 
 def studies() -> Table:
@@ -295,9 +338,11 @@ def published() -> Table:
 
 
 _KERNELS = decode, shapes, portable, lab, prefill, operations, matmul
-_ENGINE = steps, unpaged, first_token, mixed, capacity, rounds, drafts, ngram, published
+_ENGINE = steps, unpaged, first_token, mixed, capacity, rounds, drafts, auto, ngram, published
+_STUDIES = study_rounds, study_split, study_steps, study_first_token
 _QUALITY = quality, calibrated, search, studies, needles, routes, replay, weights
-TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_KERNELS, *_ENGINE, *_QUALITY)}
+TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_KERNELS, *_ENGINE, *_STUDIES, *_QUALITY)}
+TABLES |= {f"h200_{make.__name__}": partial(make, "h200/") for make in (decode, operations, matmul)}
 
 
 def rendered(page: str) -> str:
