@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
@@ -15,13 +15,14 @@ LENGTHS = (0, 1, 2, 3, 5, 7, 10, 13, 15)
 """What `auto` chooses from. Each compiles when it is first tried, so they are few."""
 _FIRST = 3
 _TRIAL = 6  # Rounds for a length on trial. The first and last of a run cannot be timed.
-_HOLD = 24  # Rounds for the best one. A choice takes host time, and a batch that is draining should compile no other.
-_SAMPLES = 9
+_SETTLE = 12  # Rounds at a new load before any choice, so that a batch that is draining makes none.
+_HOLD = 24  # Rounds for the best length. A choice takes host time.
 _MEMORY = 200  # The rounds over which acceptance is averaged.
 _PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
 _MARGIN = 1.02  # What another length must promise, so that noise does not switch it.
-_TURNS = 48, 200  # The fewest and the most rounds between two turns of a neighbour of the best length.
-_TURN_SHARE = 0.01  # Within those bounds, what its turns may cost.
+_FIRST_WAIT, _LONGEST_WAIT = 96, 1536  # The rounds between two trials of the best length's neighbours.
+_IDLE_WAIT = 192  # The longest wait without drafts, where only a trial shows acceptance.
+_IMPLAUSIBLE = 1.1  # A shorter length that took so much longer than the best one met a slow moment.
 
 
 class Load(NamedTuple):
@@ -54,34 +55,80 @@ class DraftLength:
         """One count for each sequence."""
 
 
+class _Costs:
+    """The seconds of a round at one load, for each length that was timed there."""
+
+    def __init__(self, best: int) -> None:
+        self.seconds: dict[int, float] = {}
+        self.best, self._settled = best, False
+        self._last_trial: int | None = None
+        self._wait, self._waited = _FIRST_WAIT, 0
+
+    def add(self, length: int, seconds: float) -> None:
+        """Once the best length has been timed as such, a change in its time is the host's drift, which all share."""
+        if length == self.best and self._settled:
+            drift = seconds / self.seconds[length]
+            self.seconds = {k: cost * drift for k, cost in self.seconds.items()}
+        self.seconds[length] = seconds
+        self._settled |= length == self.best
+
+    def next_length(self, tokens: Sequence[float]) -> int:
+        """The best length, or another for a trial. `tokens` are those expected of a round at each length."""
+
+        def rate(length: int) -> float:
+            """An untimed length is given the benefit of the doubt: the cost of the next shorter one that is timed."""
+            return tokens[length] / self.seconds[max(k for k in self.seconds if k <= length)]
+
+        def distance(length: int) -> int:
+            return abs(LENGTHS.index(length) - LENGTHS.index(self.best))
+
+        if 0 not in self.seconds:
+            return 0
+        if (best := max(self.seconds, key=lambda k: rate(k) * (_MARGIN if k == self.best else 1))) != self.best:
+            self.best, self._settled = best, False
+        if hopeful := [k for k in LENGTHS if k not in self.seconds and rate(k) > _MARGIN * rate(best)]:
+            return min(hopeful, key=distance)
+        if self._waited < min(self._wait, _LONGEST_WAIT if best else _IDLE_WAIT):
+            self._waited += _HOLD
+            return best
+        # Timings are noisy, and acceptance past the best length goes unseen. But a change of program can take as long
+        # as several rounds, so trials grow rare.
+        self._wait, self._waited = min(2 * self._wait, _LONGEST_WAIT), 0
+        for k in [k for k in self.seconds if k < best and self.seconds[k] > _IMPLAUSIBLE * self.seconds[best]]:
+            del self.seconds[k]
+        self._last_trial = min((k for k in LENGTHS if distance(k) == 1), key=lambda k: k == self._last_trial)
+        return self._last_trial
+
+
 class AutoLength(DraftLength):
     """Times rounds from one read to the next, and follows how often each position is accepted."""
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         super().__init__(_FIRST)
         self._clock, self._last_read = clock, 0.0
-        self._seconds: dict[tuple[Load, int], deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        self._costs: dict[Load, dict[int, float]] = defaultdict(dict)
+        self._load: Load | None = None
+        self._loads: dict[Load, _Costs] = {}
+        self._best, self._rounds_left = _FIRST, _SETTLE
         self._run: deque[tuple[Load, int, Hashable]] = deque(maxlen=3)
+        self._samples: list[float] = []  # Of this length at this load, since the last choice.
         self._tried, self._accepted = np.zeros(MAX_DRAFTS), np.zeros(MAX_DRAFTS)
         self._unseen: list[RoundCount] = []
-        self._load: Load | None = None
-        self._held = self._rounds = self._unseen_rounds = 0
-        self._last_run: Counter[tuple[Load, int]] = Counter()
-        self._hold = _TRIAL
+        self._unseen_rounds = 0
 
     def choose(self, load: Load) -> int:
         if load != self._load:
-            self._load, self._held = load, 0
-        if self._held >= self._hold and (load, self.length) in self._seconds:
-            self._update_costs(load)
-            (self.length, self._hold), self._held = self._best(load), 0
+            self._load, self._rounds_left, self._samples = load, _SETTLE, []
+            self.length = self._loads[load].best if load in self._loads else self._best
+        elif self._rounds_left <= 0 and self._samples:
+            costs = self._loads.setdefault(load, _Costs(self.length))
+            costs.add(self.length, statistics.median(self._samples))
+            self.length, self._best = costs.next_length(self.tokens_per_round()), costs.best
+            self._rounds_left, self._samples = _HOLD if self.length == costs.best else _TRIAL, []
         return self.length
 
     def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
         self._run.append((load, length, shape))
-        self._held += 1
-        self._last_run[load, length] = self._rounds = self._rounds + 1
+        self._rounds_left -= 1
 
     def pause(self) -> None:
         self._run.clear()
@@ -89,8 +136,8 @@ class AutoLength(DraftLength):
     def read(self, counts: Sequence[RoundCount]) -> None:
         now = self._clock()
         # Between like rounds nothing compiles, and the interval is one round whether the host or the device is slower.
-        if len(self._run) == 3 and len(set(self._run)) == 1:
-            self._seconds[self._run[0][:2]].append(now - self._last_read)
+        if len(self._run) == 3 and len(set(self._run)) == 1 and self._run[0][:2] == (self._load, self.length):
+            self._samples.append(now - self._last_read)
         self._last_read = now
         self._unseen += counts
         self._unseen_rounds += 1
@@ -116,31 +163,3 @@ class AutoLength(DraftLength):
             standing *= rate
             tokens.append(tokens[-1] + standing)
         return tokens
-
-    def _update_costs(self, load: Load) -> None:
-        """A trial times its length. Any other change of time is the host's drift, which all lengths share."""
-        seconds, costs = statistics.median(self._seconds.pop((load, self.length))), self._costs[load]
-        if self._hold == _HOLD and self.length in costs:
-            costs |= {k: cost * seconds / costs[self.length] for k, cost in costs.items()}
-        costs[self.length] = seconds
-
-    def _best(self, load: Load) -> tuple[int, int]:
-        """A length, and its rounds."""
-        timed, tokens = self._costs[load], self.tokens_per_round()
-
-        def rate(length: int) -> float:
-            """An untimed length is given the benefit of the doubt: the cost of the next shorter one that is timed."""
-            return tokens[length] / timed[max(k for k in timed if k <= length)]
-
-        if 0 not in timed:
-            return 0, _TRIAL
-        best = max(timed, key=lambda k: rate(k) * (_MARGIN if k == self.length else 1))
-        if hopeful := [k for k in LENGTHS if k not in timed and rate(k) > _MARGIN * rate(best)]:
-            return min(hopeful, key=lambda k: abs(LENGTHS.index(k) - LENGTHS.index(best))), _TRIAL
-        # A trial may have met a slow moment of the host's. And acceptance past the best length goes unseen.
-        for k in (k for k in LENGTHS if abs(LENGTHS.index(k) - LENGTHS.index(best)) == 1):
-            hope = max(rate(k), tokens[k] / timed[best]) if k < best else rate(k)
-            wait = _TRIAL * (1 - hope / rate(best)) / _TURN_SHARE
-            if self._rounds - self._last_run[load, k] >= min(max(wait, _TURNS[0]), _TURNS[1]):
-                return k, _TRIAL
-        return best, _HOLD

@@ -15,6 +15,7 @@ class Device:
     def __init__(self, batch=1):
         self.now, self.batch, self.rng, self.compiled = 0.0, batch, np.random.default_rng(0), set()
         self.auto, self.unread, self.lengths = AutoLength(lambda: self.now), None, Counter()
+        self.changes = 0
 
     def run(self, rounds, chance, cost):
         """Tokens per second, without compiling."""
@@ -27,6 +28,7 @@ class Device:
             self.compiled.add(length)
             self.lengths[length] += 1
             before, self.unread = self.unread, length
+            self.changes += before not in (None, length)
             if before is not None:
                 self.now += cost(before) * self.rng.normal(1, 0.01)
                 accepted = np.minimum(self.rng.geometric(1 - chance, self.batch) - 1, before)
@@ -67,3 +69,22 @@ def test_auto_returns_to_a_length_that_it_timed_while_the_host_was_slow():
     assert device.auto.length >= 7
     device.run(200, 0.7, cost)
     assert device.run(1000, 0.7, cost) > 0.95 * best_fixed(0.7, cost)
+
+
+def test_auto_seldom_changes_its_program_once_it_has_settled():
+    device, cost = Device(), COSTS["a pass per draft"]
+    device.run(1000, 0.6, cost)
+    device.changes = 0
+    device.run(4000, 0.6, cost)
+    assert device.changes <= 16
+
+
+def test_a_draining_batch_keeps_the_best_length_and_tries_no_other():
+    device, cost = Device(8), COSTS["a pass per draft"]
+    device.run(1000, 0.6, cost)
+    best, draining = device.lengths.most_common(1)[0][0], Counter()
+    for _ in range(20):
+        for device.batch in (8, 4, 2, 1):
+            device.lengths = Counter() if device.batch == 8 else draining
+            device.run(40 if device.batch == 8 else 8, 0.6, cost)
+    assert set(draining) == {best}
