@@ -38,9 +38,10 @@ def run(config: Config) -> list[Row]:
             _require_curve(config, length)
     loads = workloads(config)
     held = [[len(ids) + config.max_new_tokens - 1 for ids in wave.prompts] for load in loads for wave in load.waves]
-    first = dataclasses.replace(config, spec=dataclasses.replace(config.spec, draft_len=lengths[0]))
-    engine = load_engine(first, *held, *(load.depths for load in loads))
-    engines = [engine, *(engine.replace(draft_len=length) for length in lengths[1:])]
+    longest = "auto" if "auto" in lengths else max(lengths)  # It needs the most memory.
+    planned = dataclasses.replace(config, spec=dataclasses.replace(config.spec, draft_len=longest))
+    engine = load_engine(planned, *held, *(load.depths for load in loads))
+    engines = [engine if length == longest else engine.replace(draft_len=length) for length in lengths]
     return [row for load in loads for row in _measure(engines, load, config)]
 
 
@@ -103,7 +104,8 @@ def _answer(engines: Sequence[Engine], load: Workload, config: Config) -> list[l
         for wave in load.waves:
             for engine, waves in zip(engines, answered, strict=True):
                 waves.append(time_answers(engine, wave.prompts, config.max_new_tokens, **options))
-                engine.free_pool()
+                if len(engines) > 1 or wave is load.waves[-1]:  # One pool at a time.
+                    engine.free_pool()
             advance(1)
     return answered
 

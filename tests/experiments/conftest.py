@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -25,7 +25,7 @@ class Outcome:
 @pytest.fixture(autouse=True)
 def traces_kept(monkeypatch):
     """The command empties JAX's caches after each job, and the next would trace everything again."""
-    monkeypatch.setattr(runner, "jax", SimpleNamespace(clear_caches=lambda: None))
+    monkeypatch.setattr(runner, "jax", Mock(wraps=runner.jax, clear_caches=lambda: None))
 
 
 @pytest.fixture
