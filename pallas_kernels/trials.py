@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import routes
-from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats.faults import explained
 from pallas_kernels.mosaic.inline import interpreted

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float64, Int, Int32
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.attention.batch import Batch
 from pallas_kernels.attention.cache import RECORD, PagedCache, PageLayout, append
 from pallas_kernels.attention.kept import Kept
@@ -59,12 +60,6 @@ def _attention(
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     out = weights @ values.astype(np.float64) / weights.sum(-1, keepdims=True)
     return out.reshape(kv_heads, rows, heads // kv_heads, -1).swapaxes(0, 1).reshape(rows, heads, -1)
-
-
-def relative_error(out: Float[np.ndarray, "..."], wanted: Float[np.ndarray, "..."]) -> float:
-    """`|out - wanted| / |wanted|`; infinite if `out` is not finite, or not zero where all of `wanted` is."""
-    error = float(np.linalg.norm(out.astype(np.float64) - wanted)) / max(float(np.linalg.norm(wanted)), 1e-300)
-    return error if np.isfinite(error) else np.inf
 
 
 def shuffled_tables(lengths: tuple[int, ...], page_size: int, seed: int = 0) -> Int32[np.ndarray, "spans pages"]:

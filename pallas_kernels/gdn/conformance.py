@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import ArrayLike, Float64
+from jaxtyping import Float64
 
 from pallas_kernels.gdn.operands import GdnInputs, GdnParams, GdnShape
 from pallas_kernels.gdn.recurrence import L2_EPS
@@ -53,11 +53,6 @@ def exact(shape: GdnShape, params: GdnParams, sequence: GdnInputs) -> Exact:
         out[t] = (matrix @ q[t])[..., 0] / np.sqrt(shape.key_dim)
     out *= scale / np.sqrt((out * out).mean(-1, keepdims=True) + params.eps)
     return Exact(out.reshape(z.shape) * z * _sigmoid(z), matrix)
-
-
-def relative_error(got: ArrayLike, wanted: ArrayLike) -> float:
-    got, wanted = (np.asarray(x).astype(np.float64) for x in (got, wanted))
-    return float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
 
 
 def _sigmoid(x: Float64[np.ndarray, "*any"]) -> Float64[np.ndarray, "*any"]:

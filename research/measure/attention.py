@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.attention import AttentionCall, Batch, PagedCache, PageLayout, Tiles, select_attention
 from pallas_kernels.attention.batch import VERIFY_WIDTH, Rows
-from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error, shuffled_tables
+from pallas_kernels.attention.conformance import Problem, exact_attention, shuffled_tables
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat, get_format
 from pallas_kernels.formats.calibration import NOT_FOR_LATENTS

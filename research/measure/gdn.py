@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.attention.batch import VERIFY_WIDTH
 from pallas_kernels.errors import InputError
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnParams, GdnShape, GdnState, GdnTiles, select_gdn
-from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
+from pallas_kernels.gdn.conformance import exact, random_inputs, random_params
 from pallas_kernels.own import OwnKernel
 from pallas_kernels.profile import NO_PROFILE, Profile
 from research.measure import timing

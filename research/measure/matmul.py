@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, BFloat16, Float32
 
-from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import XLA, Matmul, PackedTiles, PackedWeight, RowNorm, WeightFormat, get_weight_format
 from pallas_kernels.matmul.weights import Matrix

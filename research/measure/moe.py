@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Float64, Int32
 
 from models.config import MoeConfig
-from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import Matmul
 from pallas_kernels.routes import resolve_route

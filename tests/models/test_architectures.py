@@ -13,11 +13,11 @@ from models import load_model
 from pallas_kernels.errors import InputError
 from research import Engine
 from research.engine.batch import Span, pack
+from tests.models.logits import logits_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 ONES, PROJECTIONS = np.ones(32, np.float32), ("gate", "up", "down")
-logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0])
 
 
 def edit_tensors(folder, changes):

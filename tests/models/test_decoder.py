@@ -10,10 +10,9 @@ import pytest
 from flax import nnx
 
 from models import PRESETS, Decoder, load_model
+from tests.models.logits import logits_of
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
-
-logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0])
 
 
 @pytest.mark.parametrize("case", ["llama_tied", "llama3_sharded", "qwen2_yarn", "qwen3_sliding"])

@@ -9,8 +9,6 @@ from models.trained import weights_of
 
 GOLDEN = Path(__file__).parents[2] / "golden"
 
-logits_of = jax.jit(lambda decoder, ids: decoder(ids[None])[0])
-
 
 def bits(module):
     """Equal only for equal names, formats, types and bytes."""

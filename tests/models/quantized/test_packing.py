@@ -15,7 +15,8 @@ from models.trained import empty_decoder, is_packed, weights_of, with_weights
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import WEIGHT_FORMATS, PackedWeight
 from tests.grids import some
-from tests.models.quantized.helpers import GOLDEN, bits, logits_of
+from tests.models.logits import logits_of
+from tests.models.quantized.helpers import GOLDEN, bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

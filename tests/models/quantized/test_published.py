@@ -15,7 +15,8 @@ from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import PackedWeight
 from research import plan_memory
 from tests.grids import some
-from tests.models.quantized.helpers import GOLDEN, bits, held_bytes, logits_of
+from tests.models.logits import logits_of
+from tests.models.quantized.helpers import GOLDEN, bits, held_bytes
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -16,7 +16,8 @@ from models.quantized.saved import _from_bytes, _to_bytes
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import WEIGHT_FORMATS
 from tests.grids import some
-from tests.models.quantized.helpers import GOLDEN, bits, logits_of
+from tests.models.logits import logits_of
+from tests.models.quantized.helpers import GOLDEN, bits
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache, PageLayout, Tiles
-from pallas_kernels.attention.conformance import relative_error
 from pallas_kernels.attention.mgpu.ingest import obstacle
 from pallas_kernels.formats import FORMATS, CacheFormat
 from pallas_kernels.formats.absmax import AbsMax

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.attention import Attention, Batch, HeadNorm, Heads, PagedCache, PageLayout, Tiles, append
-from pallas_kernels.attention.conformance import Problem, exact_attention, relative_error
+from pallas_kernels.attention.conformance import Problem, exact_attention
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import FORMATS, CacheFormat
 

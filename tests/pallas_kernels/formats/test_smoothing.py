@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.conformance import exact_attention, relative_error
+from pallas_kernels.accuracy import relative_error
+from pallas_kernels.attention.conformance import exact_attention
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.formats.smoothing import Smoothing, Spread
 

@@ -2,9 +2,10 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.gdn import GdnInputs, GdnShape, gdn_sequences
 from pallas_kernels.gdn.chunked import gdn_chunked
-from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
+from pallas_kernels.gdn.conformance import exact, random_inputs, random_params
 
 SHAPE = GdnShape(2, 4, 8, 12, taps=3)
 WIDTH = 150  # Two chunks and part of a third.

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.gdn import Gdn, GdnBatch, GdnInputs, GdnShape, GdnState, GdnTiles, gdn_sequences
-from pallas_kernels.gdn.conformance import exact, random_inputs, random_params, relative_error
+from pallas_kernels.gdn.conformance import exact, random_inputs, random_params
 from pallas_kernels.mosaic.inline import interpreted
 from pallas_kernels.routes import on_ampere_or_later
 from tests.cards import needs_card, needs_hopper

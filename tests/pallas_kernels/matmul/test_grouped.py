@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import Matmul
 from pallas_kernels.mosaic.inline import interpreted

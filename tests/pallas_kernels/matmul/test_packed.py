@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.attention.conformance import relative_error
+from pallas_kernels.accuracy import relative_error
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import WEIGHT_FORMATS, Matmul, PackedTiles, PackedWeight, RowNorm, WeightFormat
 from pallas_kernels.matmul.quantized import dense

@@ -17,7 +17,8 @@ from research.engine.step import State, make_step
 from research.measure.quality import hidden_states
 from research.measure.work import prefill_flops, step_flops, weight_bytes
 from tests.grids import some
-from tests.models.quantized.helpers import GOLDEN, held_bytes, logits_of
+from tests.models.logits import logits_of
+from tests.models.quantized.helpers import GOLDEN, held_bytes
 from tests.research.engine.speculation.helpers import CASES, PROMPTS
 from tests.research.engine.test_architectures import traced
 from tests.research.engine.test_gpu_step import shapes_of
