@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pandas import read_csv
+from pandas import isna, read_csv
 
 from pallas_kernels.formats.builtin import NAMED
 from research.results import read_results
@@ -38,6 +38,17 @@ def formats(rows: Iterable[Record]) -> list[str]:
 def micros(row: Record) -> str:
     """With a mark if its samples are over 10% apart."""
     return f"{row['us_per_call']:,.1f}" + "†" * (row.get("us_spread", 0) > 0.1 * row["us_per_call"])
+
+
+def paced(rows: Iterable[Record]) -> list[Record]:
+    """Each with its time as `ms`, and a mark if its quartiles are over 1% apart."""
+    return [
+        row | {"ms": f"{row['ms_per_step']:.2f}" + "†" * (row["spread_ms"] > 0.01 * row["ms_per_step"])} for row in rows
+    ]
+
+
+def with_card(rows: Iterable[Record]) -> list[Record]:
+    return [row | {"card": row["device"].split()[1]} for row in rows]
 
 
 def decode(folder: str = "") -> Table:
@@ -136,9 +147,11 @@ def portable() -> Table:
 def lab() -> Table:
     peer = fastest([row for row in records("peers") if " bf16 page" in row["peer"]], case="decode 1x131072")
     assert peer is not None
-    rows = [row | {"speed": peer["us_per_call"] / row["us_per_call"]} for row in records("lab")]
+    rows, [commit] = records("lab"), {row["commit"] for row in records("attention")}
+    for row in rows:  # Only those of the peer's own run compare with it.
+        row["speed"] = f"{peer['us_per_call'] / row['us_per_call']:.2f}×" if row["commit"] == commit else "‡"
     about = {"cache": "`{cache}`", "kernel": "`{kernel}`", "µs": "{us_per_call:,.1f}"}
-    return listing(rows, about | {"over FlashInfer's bf16": "{speed:.2f}×", "roofline": "{roofline_fraction:.0%}"})
+    return listing(rows, about | {"over FlashInfer's bf16": "{speed}", "roofline": "{roofline_fraction:.0%}"})
 
 
 def matmul(folder: str = "") -> Table:
@@ -154,28 +167,32 @@ def matmul(folder: str = "") -> Table:
 
 
 def unpaged() -> Table:
-    columns = {"model": "`{model}`", "context": "{context:,}", "ms per step, paged": "{ms_per_step:.2f}"}
-    return listing(records("engine", workload="paged"), columns | {"over unpaged": "{time_over_unpaged:.3f}×"})
+    columns = {"model": "`{model}`", "context": "{context:,}", "ms per step, paged": "{ms}"}
+    return listing(paced(records("engine", workload="paged")), columns | {"over unpaged": "{time_over_unpaged:.3f}×"})
 
 
 def first_token() -> Table:
-    rows = [row | {"ms": 1e3 * row["ttft_s"]} for row in records("engine", experiment="prefill")]
-    rows = [row | {"closing": "no" if "closing_call=false" in row["overrides"].lower() else "yes"} for row in rows]
-    about = {"model": "`{model}`", "prompt": "{context:,}", "closing call": "{closing}"}
-    return listing(rows, about | {"ms to the first token": "{ms:.0f}", "matmul ceiling": "{matmul_fraction:.0%}"})
+    rows = [
+        row | {"ms": 1e3 * row["ttft_s"], "closing": "no" if row.get("closing_call") is False else "yes"}
+        for name in ("engine", "studies/closing_call", "studies/depth")
+        for row in records(name, experiment="prefill")
+    ]
+    about = {"model": "`{model}`", "weights": "`{weights}`", "cache": "`{cache}`", "prompt": "{context:,.0f}"}
+    figures = {"ms to the first token": "{ms:,.0f}", "matmul ceiling": "{matmul_fraction:.0%}"}
+    return listing(rows, about | {"closing call": "{closing}"} | figures)
 
 
 def steps() -> Table:
-    rows = records("engine", experiment="decode")
+    rows = paced(records("engine", experiment="decode") + records("studies/depth", experiment="decode"))
     rows.sort(key=lambda row: (row["model"], row["weights"], row["batch"], row["context"]))
     about = {"model": "`{model}`", "weights": "`{weights}`", "cache": "`{cache}`", "batch": "{lengths}"}
-    figures = {"ms per step": "{ms_per_step:.2f}", "tokens/s": "{tokens_per_s:.0f}"}
+    figures = {"ms per step": "{ms}", "tokens/s": "{tokens_per_s:.0f}"}
     return listing(rows, about | figures | {"roofline": "{roofline_fraction:.0%}"})
 
 
 def mixed() -> Table:
-    columns = {"workload": "`{workload}`", "ms per step": "{ms_per_step:.2f}", "tokens/s": "{tokens_per_s:,.0f}"}
-    return listing(records("engine", experiment="mixed"), columns)
+    columns = {"workload": "`{workload}`", "ms per step": "{ms}", "tokens/s": "{tokens_per_s:,.0f}"}
+    return listing(paced(records("studies/paging", experiment="mixed")), columns)
 
 
 def capacity() -> Table:
@@ -225,10 +242,10 @@ def routes() -> Table:
     reference = {row["cache"]: row["perplexity"] for row in records("routes", route="reference")}
     rows = [
         row | {"reference": reference[row["cache"]], "change": row["perplexity"] / reference[row["cache"]] - 1}
-        for row in records("routes", route="hopper")
+        for row in with_card(records("routes", route="hopper"))
     ]
     scores = {"`hopper`": "{perplexity:.4f}", "`reference`": "{reference:.4f}", "difference": "{change:+.4%}"}
-    return listing(rows, {"cache": "`{cache}`"} | scores)
+    return listing(rows, {"cache": "`{cache}`", "card": "{card}"} | scores)
 
 
 def weights() -> Table:
@@ -259,25 +276,30 @@ def ngram() -> Table:
     return listing(rows, {"task": "`{task}`", "drafts": "{draft_len}", "acceptance": "{acceptance:.0%}"} | _DRAFTING)
 
 
-def rounds() -> Table:
-    rows = [row | {"card": row["device"].split()[1]} for row in records("rounds") + records("h200/rounds")]
-    about = {"card": "{card}", "weights": "`{weights}`", "drafter": "`{spec}`", "drafts": "{draft_len}"}
+def rounds(folder: str = "") -> Table:
     times = {"plain step": "plain_ms_per_step", "round": "ms_per_round", "draft": "draft_ms", "verify": "verify_ms"}
-    figures = {label: f"{{{column}:.2f}}" for label, column in (times | {"rest": "rest_ms"}).items()}
-    return listing(rows, about | {"context": "{context:,}"} | figures | {"round over step": "{round_over_step:.2f}×"})
+    times |= {"rest": "rest_ms"}
+    rows = [
+        row | {column: "" if isna(row[column]) else f"{row[column]:.2f}" for column in times.values()}
+        for row in records(f"{folder}rounds")
+    ]
+    about = {"weights": "`{weights}`", "drafter": "`{spec}`", "drafts": "{draft_len}", "context": "{context:,}"}
+    figures = {label: f"{{{column}}}" for label, column in times.items()}
+    return listing(rows, about | figures | {"round over step": "{round_over_step:.2f}×"})
 
 
 def drafts() -> Table:
-    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("h200/lengths")]
+    rows = [row for row in records("lengths", batch=1) if row["draft_len"] != "auto"]
+    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in rows]
     about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
     speed = {"tokens/s": "{tokens_per_s:,.0f}", "speed-up": "{speedup_over_plain:.2f}×"}
     return listing(rows, about | _DRAFTING | speed)
 
 
 def auto() -> Table:
-    rows = records("h200/auto", draft_len="auto")
+    rows = records("lengths", draft_len="auto")
     for row in rows:
-        fixed = (one for one in records("h200/auto", job=row["job"]) if one["draft_len"] != "auto")
+        fixed = (one for one in records("lengths", job=row["job"]) if one["draft_len"] != "auto")
         best = max(fixed, key=lambda one: one["tokens_per_s"])
         row |= {"best": best, "share": row["tokens_per_s"] / best["tokens_per_s"]}
     fixed_columns = {"best fixed length": "{best[draft_len]}", "its tokens/s": "{best[tokens_per_s]:,.0f}"}
@@ -302,22 +324,12 @@ def study_split() -> Table:
 
 
 def study_steps() -> Table:
-    rows = [
-        row | {"study": study, "what": row["workload"] if row["experiment"] == "mixed" else row["experiment"]}
-        for study in ("long_context", "paging", "depth")
-        for row in records(f"studies/{study}")
-        if row["experiment"] in ("decode", "mixed", "concurrency")
-    ]
-    about = {"study": "`{study}`", "workload": "`{what}`", "model": "`{model}`", "cache": "`{cache}`"}
-    figures = {"ms per step": "{ms_per_step:.2f}", "tokens/s": "{tokens_per_s:,.0f}"}
-    return listing(rows, about | {"page": "{page_size}", "batch": "{lengths}"} | figures)
-
-
-def study_first_token() -> Table:
-    rows = records("studies/depth", experiment="prefill") + records("studies/closing_call")
-    about = {"weights": "`{weights}`", "cache": "`{cache}`", "prompt": "{context:,.0f}"}
-    figures = {"seconds to the first token": "{ttft_s:.3f}", "matmul ceiling": "{matmul_fraction:.0%}"}
-    return listing(rows, about | {"closing call": "{closing_call}"} | figures)
+    parts = ("long_context", "decode"), ("paging", "decode"), ("depth", "concurrency")
+    rows = [row | {"study": name} for name, kind in parts for row in records(f"studies/{name}", experiment=kind)]
+    about = {"study": "`{study}`", "model": "`{model}`", "cache": "`{cache}`", "page": "{page_size}"}
+    return listing(
+        paced(rows), about | {"batch": "{lengths}", "ms per step": "{ms}", "tokens/s": "{tokens_per_s:,.0f}"}
+    )
 
 
 def studies() -> Table:
@@ -339,10 +351,10 @@ def published() -> Table:
 
 _KERNELS = decode, shapes, portable, lab, prefill, operations, matmul
 _ENGINE = steps, unpaged, first_token, mixed, capacity, rounds, drafts, auto, ngram, published
-_STUDIES = study_rounds, study_split, study_steps, study_first_token
+_STUDIES = study_rounds, study_split, study_steps
 _QUALITY = quality, calibrated, search, studies, needles, routes, replay, weights
 TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_KERNELS, *_ENGINE, *_STUDIES, *_QUALITY)}
-TABLES |= {f"h200_{make.__name__}": partial(make, "h200/") for make in (decode, operations, matmul)}
+TABLES |= {f"h200_{make.__name__}": partial(make, "h200/") for make in (decode, operations, matmul, rounds)}
 
 
 def rendered(page: str) -> str:
