@@ -32,9 +32,13 @@ def test_imports_keep_to_the_layers():
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def uv():
     if shutil.which("uv") is None:
         pytest.skip("needs uv")
+
+
+@pytest.fixture(scope="module")
+def wheel(uv, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run("uv", "build", "--wheel", "--python", sys.executable, "--out-dir", folder)
     return next(folder.glob("*.whl"))
@@ -66,7 +70,7 @@ def test_the_wheel_runs_in_a_clean_environment_outside_the_checkout(wheel, tmp_p
 
 
 @pytest.mark.exhaustive
-def test_an_install_from_git_sweeps_a_users_experiment_and_reports_it(tmp_path, monkeypatch):
+def test_an_install_from_git_sweeps_a_users_experiment_and_reports_it(uv, tmp_path, monkeypatch):
     run("uv", "venv", "--python", sys.executable, tmp_path / "env")
     head = run("git", "rev-parse", "HEAD").strip()
     # Without the pins, as a user's installer works: the newest releases that the bounds allow.

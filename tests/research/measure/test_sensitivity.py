@@ -1,8 +1,10 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from models import PRESETS
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import with_layers
 from research import Engine
@@ -30,13 +32,26 @@ def test_the_exact_measure_is_that_of_a_format_with_one_layer_and_the_estimate_i
     assert_close(estimated, exact)
 
 
+def estimated_and_exact(preset, **settings):
+    engine = Engine.load(preset, dtype="float32", route="reference", **settings)
+    return [measure_sensitivity(engine, WINDOWS, {"a": "int4"}, exact) for exact in (False, True)]
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("preset", "weights", "cache"), [("tiny_hybrid", "q8", "rot4_cal"), ("tiny_mla", "none", "f32")]
-)
-def test_other_architectures_and_formats_are_estimated_as_well(preset, weights, cache, quick_compiles):
-    engine = Engine.load(preset, weights=weights, cache=cache, dtype="float32", route="reference")
-    assert_close(*(measure_sensitivity(engine, WINDOWS, {"a": "int4"}, exact) for exact in (False, True)))
+def test_a_hybrid_with_packed_weights_and_a_calibrated_cache_is_estimated_as_well(quick_compiles):
+    assert_close(*estimated_and_exact("tiny_hybrid", weights="q8", cache="rot4_cal"))
+
+
+@pytest.mark.exhaustive
+def test_mla_and_experts_are_estimated_as_well_but_a_changed_choice_of_experts_is_missed(quick_compiles, monkeypatch):
+    estimated, exact = estimated_and_exact("tiny_mla", cache="f32")
+    assert all(low.kl < true.kl / 3 for low, true in zip(estimated, exact, strict=True))
+
+    preset = PRESETS["tiny_mla"]
+    dense, routed = preset.config.layers
+    routed = replace(routed, feed_forward=replace(routed.feed_forward, top=routed.feed_forward.experts))
+    monkeypatch.setitem(PRESETS, "tiny_mla", replace(preset, config=replace(preset.config, layers=(dense, routed))))
+    assert_close(*estimated_and_exact("tiny_mla", cache="f32"))
 
 
 @pytest.mark.parametrize("route", [pytest.param("hopper", marks=needs_hopper)])
