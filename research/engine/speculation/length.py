@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Self
 
@@ -15,7 +15,8 @@ LENGTHS = (0, 1, 2, 3, 5, 7, 10, 13, 15)
 """What `auto` chooses from. Each compiles when it is first tried, so they are few."""
 _FIRST = 3
 _TRIAL = 6  # Rounds for a length on trial. The first and last of a run cannot be timed.
-_SETTLE = 12  # Rounds at a new load before any choice, so that a batch that is draining makes none.
+_OPENING = 12  # Rounds before the first choice.
+_NEW_LOAD = 96  # The same at any further load, so that those through which a batch only drains seldom compile a trial.
 _HOLD = 24  # Rounds for the best length. A choice takes host time.
 _MEMORY = 200  # The rounds over which acceptance is averaged.
 _PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
@@ -55,24 +56,34 @@ class DraftLength:
         """One count for each sequence."""
 
 
-class _Costs:
-    """The seconds of a round at one load, for each length that was timed there."""
+class _Search:
+    """For the best length at one load. It goes on where it stopped when the load returns."""
 
-    def __init__(self, best: int) -> None:
-        self.seconds: dict[int, float] = {}
-        self.best, self._settled = best, False
+    def __init__(self) -> None:
+        self.length = self.best = _FIRST
+        self.rounds = 0
+        self.samples: list[float] = []  # Like `rounds`, of `length` since the last choice.
+        self.seconds: dict[int, float] = {}  # Of a round, for each length that was timed.
+        self._settled = False
         self._last_trial: int | None = None
         self._wait, self._waited = _FIRST_WAIT, 0
 
-    def add(self, length: int, seconds: float) -> None:
-        """Once the best length has been timed as such, a change in its time is the host's drift, which all share."""
-        if length == self.best and self._settled:
-            drift = seconds / self.seconds[length]
-            self.seconds = {k: cost * drift for k, cost in self.seconds.items()}
-        self.seconds[length] = seconds
-        self._settled |= length == self.best
+    def follow(self, best: int) -> None:
+        if best != self.length:
+            self.length = self.best = best
+            self.samples = []
 
-    def next_length(self, tokens: Sequence[float]) -> int:
+    def choose(self, tokens: Sequence[float]) -> None:
+        """Once the best length has been timed as such, a change in its time is the host's drift, which all share."""
+        seconds = statistics.median(self.samples)
+        if self.length == self.best and self._settled:
+            drift = seconds / self.seconds[self.length]
+            self.seconds = {k: cost * drift for k, cost in self.seconds.items()}
+        self.seconds[self.length] = seconds
+        self._settled |= self.length == self.best
+        self.length, self.rounds, self.samples = self._next_length(tokens), 0, []
+
+    def _next_length(self, tokens: Sequence[float]) -> int:
         """The best length, or another for a trial. `tokens` are those expected of a round at each length."""
 
         def rate(length: int) -> float:
@@ -106,29 +117,31 @@ class AutoLength(DraftLength):
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         super().__init__(_FIRST)
         self._clock, self._last_read = clock, 0.0
-        self._load: Load | None = None
-        self._loads: dict[Load, _Costs] = {}
-        self._best, self._rounds_left = _FIRST, _SETTLE
+        self._searches: dict[Load, _Search] = defaultdict(_Search)
+        self._best: int | None = None  # At the load of the last choice.
         self._run: deque[tuple[Load, int, Hashable]] = deque(maxlen=3)
-        self._samples: list[float] = []  # Of this length at this load, since the last choice.
         self._tried, self._accepted = np.zeros(MAX_DRAFTS), np.zeros(MAX_DRAFTS)
         self._unseen: list[RoundCount] = []
         self._unseen_rounds = 0
 
     def choose(self, load: Load) -> int:
-        if load != self._load:
-            self._load, self._rounds_left, self._samples = load, _SETTLE, []
-            self.length = self._loads[load].best if load in self._loads else self._best
-        elif self._rounds_left <= 0 and self._samples:
-            costs = self._loads.setdefault(load, _Costs(self.length))
-            costs.add(self.length, statistics.median(self._samples))
-            self.length, self._best = costs.next_length(self.tokens_per_round()), costs.best
-            self._rounds_left, self._samples = _HOLD if self.length == costs.best else _TRIAL, []
+        search = self._searches[load]
+        if search.seconds:
+            due = _HOLD if search.length == search.best else _TRIAL
+        elif self._best is None:
+            due = _OPENING
+        else:
+            search.follow(self._best)
+            due = _NEW_LOAD
+        if search.rounds >= due and search.samples:
+            search.choose(self.tokens_per_round())
+            self._best = search.best
+        self.length = search.length
         return self.length
 
     def dispatched(self, load: Load, length: int, shape: Hashable) -> None:
         self._run.append((load, length, shape))
-        self._rounds_left -= 1
+        self._searches[load].rounds += 1
 
     def pause(self) -> None:
         self._run.clear()
@@ -136,8 +149,10 @@ class AutoLength(DraftLength):
     def read(self, counts: Sequence[RoundCount]) -> None:
         now = self._clock()
         # Between like rounds nothing compiles, and the interval is one round whether the host or the device is slower.
-        if len(self._run) == 3 and len(set(self._run)) == 1 and self._run[0][:2] == (self._load, self.length):
-            self._samples.append(now - self._last_read)
+        if len(self._run) == 3 and len(set(self._run)) == 1:
+            load, length, _ = self._run[0]
+            if length == self._searches[load].length:
+                self._searches[load].samples.append(now - self._last_read)
         self._last_read = now
         self._unseen += counts
         self._unseen_rounds += 1

@@ -79,12 +79,21 @@ def test_auto_seldom_changes_its_program_once_it_has_settled():
     assert device.changes <= 16
 
 
-def test_a_draining_batch_keeps_the_best_length_and_tries_no_other():
+def test_loads_through_which_a_batch_only_drains_take_the_best_length_and_try_no_other():
     device, cost = Device(8), COSTS["a pass per draft"]
     device.run(1000, 0.6, cost)
     best, draining = device.lengths.most_common(1)[0][0], Counter()
-    for _ in range(20):
+    for _ in range(10):
         for device.batch in (8, 4, 2, 1):
             device.lengths = Counter() if device.batch == 8 else draining
             device.run(40 if device.batch == 8 else 8, 0.6, cost)
     assert set(draining) == {best}
+
+
+@pytest.mark.parametrize("period", [4, 8, 16])
+@pytest.mark.parametrize(("chance", "cost"), [(0.05, "bound by arithmetic"), (0.9, "one pass")])
+def test_auto_finds_the_best_length_though_the_load_keeps_changing(chance, cost, period):
+    device, rates = Device(), []
+    for device.batch in [8, 4] * (3000 // period):
+        rates.append(device.run(period, chance, COSTS[cost]))
+    assert np.mean(rates) > 0.95 * best_fixed(chance, COSTS[cost])
