@@ -35,9 +35,9 @@ def formats(rows: Iterable[Record]) -> list[str]:
     return sorted({row["cache"] for row in rows}, key=list(NAMED).index)
 
 
-def micros(row: Record) -> str:
+def micros(row: Record, digits: int = 1) -> str:
     """With a mark if its samples are over 10% apart."""
-    return f"{row['us_per_call']:,.1f}" + "†" * (row.get("us_spread", 0) > 0.1 * row["us_per_call"])
+    return f"{row['us_per_call']:,.{digits}f}" + "†" * (row.get("us_spread", 0) > 0.1 * row["us_per_call"])
 
 
 def paced(rows: Iterable[Record]) -> list[Record]:
@@ -101,7 +101,7 @@ def prefill() -> Table:
     } | {f"**`{name}`**": [fastest(ours, cache=name, rows=n) for n in lengths] for name in formats(ours)}
 
     def cell(row: Record | None, length: int) -> str:
-        return f"{row['us_per_call']:,.0f} ({flops[length] / row['us_per_call'] / 1e6:.0f})" if row else ""
+        return f"{micros(row, 0)} ({flops[length] / row['us_per_call'] / 1e6:.0f})" if row else ""
 
     return [["", *(f"{n:,} tokens" for n in lengths)], *([k, *map(cell, v, lengths)] for k, v in lines.items())]
 
