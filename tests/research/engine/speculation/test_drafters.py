@@ -22,7 +22,7 @@ KINDS = ("ngram", "mtp", "dflash", "dflash2")
     ("kind", "case", "length"),
     some(
         itertools.product(KINDS, CASES, (1, 3, 15)),
-        *[("ngram", "dense", 15), ("dflash2", "dense", 3)],
+        *[("ngram", "dense", 15), ("dflash2", "dense", 3), ("mtp", "hybrid", 3)],
     ),
 )
 def test_greedy_ids_are_those_of_plain_decoding(kind, case, length):
