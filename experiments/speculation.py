@@ -104,7 +104,7 @@ def _answer(engines: Sequence[Engine], load: Workload, config: Config) -> list[l
         for wave in load.waves:
             for engine, waves in zip(engines, answered, strict=True):
                 waves.append(time_answers(engine, wave.prompts, config.max_new_tokens, **options))
-                if len(engines) > 1 or wave is load.waves[-1]:  # One pool at a time.
+                if len(engines) > 1:  # One pool at a time.
                     engine.free_pool()
             advance(1)
     return answered

@@ -47,10 +47,6 @@ def paced(rows: Iterable[Record]) -> list[Record]:
     ]
 
 
-def with_card(rows: Iterable[Record]) -> list[Record]:
-    return [row | {"card": row["device"].split()[1]} for row in rows]
-
-
 def decode(folder: str = "") -> Table:
     ours, peers = records(f"{folder}attention", rows=1, **USUAL), records(f"{folder}peers", status="ok")
     paged = [row for row in peers if " bf16 page" in row["peer"]]
@@ -242,8 +238,9 @@ def routes() -> Table:
     reference = {row["cache"]: row["perplexity"] for row in records("routes", route="reference")}
     rows = [
         row | {"reference": reference[row["cache"]], "change": row["perplexity"] / reference[row["cache"]] - 1}
-        for row in with_card(records("routes", route="hopper"))
+        for row in records("routes", route="hopper")
     ]
+    rows = [row | {"card": row["device"].split()[1]} for row in rows]
     scores = {"`hopper`": "{perplexity:.4f}", "`reference`": "{reference:.4f}", "difference": "{change:+.4%}"}
     return listing(rows, {"cache": "`{cache}`", "card": "{card}"} | scores)
 

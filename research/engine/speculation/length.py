@@ -102,8 +102,7 @@ class _Search:
         if self._waited < min(self._wait, _LONGEST_WAIT if best else _IDLE_WAIT):
             self._waited += _HOLD
             return best
-        # Timings are noisy, and acceptance past the best length goes unseen. But a change of program can take as long
-        # as several rounds, so trials grow rare.
+        # Timings are noisy, and acceptance past the best length goes unseen. But trials cost time, so they grow rare.
         self._wait, self._waited = min(2 * self._wait, _LONGEST_WAIT), 0
         for k in [k for k in self.seconds if k < best and self.seconds[k] > _IMPLAUSIBLE * self.seconds[best]]:
             del self.seconds[k]
