@@ -21,7 +21,9 @@ _HOLD = 24  # Rounds for the best length. A choice takes host time.
 _MEMORY = 200  # The rounds over which acceptance is averaged.
 _PRIOR = 4  # A position's rate starts as that of the one before, with the weight of so many drafts.
 _MARGIN = 1.02  # What another length must promise, so that noise does not switch it.
-_FIRST_WAIT, _LONGEST_WAIT = 96, 1536  # The rounds between two trials of the best length's neighbours.
+_GROWTH, _LONGEST_WAIT = 1.25, 1536  # Of the rounds between two trials of the best length's neighbours.
+_ADJACENT = 4  # The rounds on each side of a change of length that are compared.
+_TIMINGS = 8  # The comparisons that are kept for each length.
 _IDLE_WAIT = 192  # The longest wait without drafts, where only a trial shows acceptance.
 _IMPLAUSIBLE = 1.1  # A shorter length that took so much longer than the best one met a slow moment.
 
@@ -56,6 +58,37 @@ class DraftLength:
         """One count for each sequence."""
 
 
+class _Costs:
+    """The lengths' times relative to one another. A host's speed drifts, so only adjacent rounds are compared."""
+
+    def __init__(self) -> None:
+        self.relative: dict[int, float] = {}
+        self._timings: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+        self._last: tuple[int, float] | None = None
+
+    def add(self, length: int, seconds: Sequence[float], best: int) -> None:
+        """The next rounds that ran. A trial is compared with the rounds before it, and then with those after it."""
+        before, self._last = self._last, (length, statistics.median(seconds[-_ADJACENT:]))
+        if before is None:
+            self._note(length, 1.0)
+        elif (other := before[0]) != length:
+            ratio = statistics.median(seconds[:_ADJACENT]) / before[1]
+            if length == best:
+                self._note(other, self.relative[length] / ratio)
+            else:
+                self._note(length, self.relative[other] * ratio)
+
+    def forget_implausible(self, best: int) -> None:
+        """But for the length that ran last, with which the next is compared."""
+        for length, cost in list(self.relative.items()):
+            if length < best and cost > _IMPLAUSIBLE * self.relative[best] and self._last and length != self._last[0]:
+                del self.relative[length], self._timings[length]
+
+    def _note(self, length: int, cost: float) -> None:
+        self._timings[length].append(cost)
+        self.relative[length] = statistics.median(self._timings[length])
+
+
 class _Search:
     """For the best length at one load. It goes on where it stopped when the load returns."""
 
@@ -63,10 +96,9 @@ class _Search:
         self.length = self.best = _FIRST
         self.rounds = 0
         self.samples: list[float] = []  # Like `rounds`, of `length` since the last choice.
-        self.seconds: dict[int, float] = {}  # Of a round, for each length that was timed.
-        self._settled = False
+        self.costs = _Costs()
         self._last_trial: int | None = None
-        self._wait, self._waited = _FIRST_WAIT, 0
+        self._wait, self._waited = _HOLD, 0
 
     def follow(self, best: int) -> None:
         if best != self.length:
@@ -74,38 +106,31 @@ class _Search:
             self.samples = []
 
     def choose(self, tokens: Sequence[float]) -> None:
-        """Once the best length has been timed as such, a change in its time is the host's drift, which all share."""
-        seconds = statistics.median(self.samples)
-        if self.length == self.best and self._settled:
-            drift = seconds / self.seconds[self.length]
-            self.seconds = {k: cost * drift for k, cost in self.seconds.items()}
-        self.seconds[self.length] = seconds
-        self._settled |= self.length == self.best
+        self.costs.add(self.length, self.samples, self.best)
         self.length, self.rounds, self.samples = self._next_length(tokens), 0, []
 
     def _next_length(self, tokens: Sequence[float]) -> int:
         """The best length, or another for a trial. `tokens` are those expected of a round at each length."""
+        costs = self.costs.relative
 
         def rate(length: int) -> float:
             """An untimed length is given the benefit of the doubt: the cost of the next shorter one that is timed."""
-            return tokens[length] / self.seconds[max(k for k in self.seconds if k <= length)]
+            return tokens[length] / costs[max(k for k in costs if k <= length)]
 
         def distance(length: int) -> int:
             return abs(LENGTHS.index(length) - LENGTHS.index(self.best))
 
-        if 0 not in self.seconds:
+        if 0 not in costs:
             return 0
-        if (best := max(self.seconds, key=lambda k: rate(k) * (_MARGIN if k == self.best else 1))) != self.best:
-            self.best, self._settled = best, False
-        if hopeful := [k for k in LENGTHS if k not in self.seconds and rate(k) > _MARGIN * rate(best)]:
+        self.best = best = max(costs, key=lambda k: rate(k) * (_MARGIN if k == self.best else 1))
+        if hopeful := [k for k in LENGTHS if k not in costs and rate(k) > _MARGIN * rate(best)]:
             return min(hopeful, key=distance)
         if self._waited < min(self._wait, _LONGEST_WAIT if best else _IDLE_WAIT):
             self._waited += _HOLD
             return best
         # Timings are noisy, and acceptance past the best length goes unseen. But trials cost time, so they grow rare.
-        self._wait, self._waited = min(2 * self._wait, _LONGEST_WAIT), 0
-        for k in [k for k in self.seconds if k < best and self.seconds[k] > _IMPLAUSIBLE * self.seconds[best]]:
-            del self.seconds[k]
+        self._wait, self._waited = min(_GROWTH * self._wait, _LONGEST_WAIT), 0
+        self.costs.forget_implausible(best)
         self._last_trial = min((k for k in LENGTHS if distance(k) == 1), key=lambda k: k == self._last_trial)
         return self._last_trial
 
@@ -125,7 +150,7 @@ class AutoLength(DraftLength):
 
     def choose(self, load: Load) -> int:
         search = self._searches[load]
-        if search.seconds:
+        if search.costs.relative:
             due = _HOLD if search.length == search.best else _TRIAL
         elif self._best is None:
             due = _OPENING

@@ -34,7 +34,7 @@ class Device:
                 accepted = np.minimum(self.rng.geometric(1 - chance, self.batch) - 1, before)
                 self.auto.read([RoundCount(before, before, int(n)) for n in accepted])
                 tokens, seconds = tokens + accepted.mean() + 1, seconds + cost(before)
-        return tokens / seconds
+        return tokens / seconds if seconds else None
 
 
 def best_fixed(chance, cost):
@@ -69,6 +69,15 @@ def test_auto_returns_to_a_length_that_it_timed_while_the_host_was_slow():
     assert device.auto.length >= 7
     device.run(200, 0.7, cost)
     assert device.run(1000, 0.7, cost) > 0.95 * best_fixed(0.7, cost)
+
+
+@pytest.mark.parametrize("period", [70, 150, 200])
+def test_auto_is_not_misled_by_a_host_whose_speed_swings(period):
+    device, cost = Device(8), COSTS["a pass per draft"]
+    for turn in range(3000):
+        device.run(1, 0.6, lambda length, turn=turn: cost(length) * 1.4 ** np.sin(2 * np.pi * turn / period))
+    tokens = sum(n * sum(0.6**i for i in range(length + 1)) for length, n in device.lengths.items())
+    assert tokens / sum(n * cost(length) for length, n in device.lengths.items()) > 0.97 * best_fixed(0.6, cost)
 
 
 def test_auto_seldom_changes_its_program_once_it_has_settled():
