@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -95,14 +96,14 @@ def _plain(engine: Engine, load: Workload, config: Config) -> tuple[_Plain, floa
 
 
 def _answer(engines: Sequence[Engine], load: Workload, config: Config) -> list[list[Decoded]]:
-    """Each engine's waves. They take turns on each, so that a host whose speed drifts favours none."""
+    """Each engine's waves. They take turns on each, in a new order, so that a host whose speed drifts favours none."""
     options = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
     options |= {"runs": config.speculation.runs, "seed": config.seed}
     answered: list[list[Decoded]] = [[] for _ in engines]
-    drafter = engines[0].drafter
+    drafter, rng = engines[0].drafter, random.Random(config.seed)
     with progress_bar(f"{load.name}, {drafter.name if drafter else 'plain'}", len(load.waves)) as advance:
         for wave in load.waves:
-            for engine, waves in zip(engines, answered, strict=True):
+            for engine, waves in rng.sample(list(zip(engines, answered, strict=True)), len(engines)):
                 waves.append(time_answers(engine, wave.prompts, config.max_new_tokens, **options))
                 if len(engines) > 1:  # One pool at a time.
                     engine.free_pool()

@@ -1,4 +1,3 @@
-import itertools
 import re
 import sys
 from types import SimpleNamespace
@@ -101,8 +100,10 @@ def test_a_list_of_lengths_takes_turns_on_each_prompt_in_one_job(decodelab, time
 
     monkeypatch.setattr(speculation, "time_answers", time_answers)
     (tmp_path / "ids.jsonl").write_text("[5]\n[6]")
-    run = decodelab("experiment=speculation", "spec.draft_len=[1,7,auto]", "prompts=ids.jsonl")
-    assert [turn[:2] for turn in turns] == [(5, None), (6, None), *itertools.product((5, 6), (1, 7, "auto"))]
+    run = decodelab("experiment=speculation", "spec.draft_len=[1,7,auto]", "prompts=ids.jsonl", "seed=1")
+    assert [turn[0] for turn in turns] == [5, 6, 5, 5, 5, 6, 6, 6]
+    plain, first, second = ([turn[1] for turn in turns[i:j]] for i, j in [(0, 2), (2, 5), (5, 8)])
+    assert plain == [None, None] and first != second and set(first) == set(second) == {1, 7, "auto"}
     assert len({(id(engine.model), id(engine.speculation.step)) for *_, engine in turns[2:]}) == 1
     whole = run.rows.query("task == 'all'")
     assert (list(whole["draft_len"]), whole["job"].nunique()) == (["1", "7", "auto"], 1)
