@@ -126,11 +126,11 @@ class Settings:
         return self.chunk or (2048 if gpu else 512)
 
     def checkpoints(self, checkpoint_bytes: int) -> int:
-        """How many the host keeps."""
+        """How many the host keeps. They do not pack exactly, and JAX would stall to lock more memory for the last."""
         if not (self.prompt_cache and checkpoint_bytes):
             return 0
         if count := parse_size("checkpoint_memory", self.checkpoint_memory) // checkpoint_bytes:
-            return count
+            return count - count // 8
         raise InputError(
             f"checkpoint_memory={self.checkpoint_memory} holds no checkpoint of {checkpoint_bytes:,} bytes; "
             "raise it, or give prompt_cache=False"

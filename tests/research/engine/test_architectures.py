@@ -147,6 +147,7 @@ def test_checkpoints_lie_on_the_host_within_their_budget_and_a_hit_compiles_no_s
     assert [message for message in caplog.messages if "Compiling" in message and "_scatter" not in message] == []
     with pytest.raises(InputError, match=f"holds no checkpoint of {size:,} bytes"):
         hybrid.replace(checkpoint_memory=size - 1)
+    assert hybrid.replace(checkpoint_memory=23 * size).settings.checkpoints(size) == 21
 
 
 def test_a_save_follows_its_step_and_the_host_still_reads_one_step_behind(hybrid, monkeypatch):
