@@ -70,7 +70,7 @@ needles:
 
 sensitivity:
   codecs: null # the formats whose codecs are tried, beside the cache's own
-  exact: false # true runs the rest of the model after each trial
+  exact: null # true runs the rest of the model after each trial; null does so for a mixture of experts
 
 search:
   budget: null # bytes per token over all layers; null is the cache's own

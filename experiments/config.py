@@ -173,7 +173,7 @@ class NeedlesChoice:
 @dataclass
 class SensitivityChoice:
     codecs: Any  # a format's name or a list of them
-    exact: bool
+    exact: bool | None
 
     def formats(self) -> dict[str, CacheFormat]:
         names = self.codecs if isinstance(self.codecs, list) else [self.codecs]

@@ -29,13 +29,14 @@ def run(config: Config) -> list[Row]:
     windows = cut_windows(ids, data.window, 2 * (count or max(len(ids) // data.window // 2, 1)), data.spread)
     tuning, held_out = windows[: len(windows) // 2], windows[len(windows) // 2 :]
 
-    measured = sensitivity.measure(engine, tuning, formats, config.sensitivity.exact)
+    exact = sensitivity.is_exact(config, engine.model.config)
+    measured = sensitivity.measure(engine, tuning, formats, exact)
     chosen = choose_codecs(measured, budget)
     layers = _layers(chosen)
     path = _save(config.cache.file()._replace(layers=layers).text(), Path(config.out).expanduser())
 
     def row(engine: Engine, sides: list[Sensitivity]) -> Row:
-        found = {"predicted_kl": sum(one.kl for one in sides), "exact": config.sensitivity.exact, "budget": budget}
+        found = {"predicted_kl": sum(one.kl for one in sides), "exact": exact, "budget": budget}
         return {**score(engine, text, data, held_out), "cache": engine.cache_name, **found}
 
     searched = engine.replace(cache=with_layers(engine.format, layers))

@@ -6,6 +6,8 @@ import pytest
 
 from experiments.cli import main
 from experiments.jobs import plan
+from experiments.sensitivity import is_exact
+from models import load_config
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import FORMATS, get_format
 from research.results import read_results
@@ -64,6 +66,15 @@ def test_the_saved_format_gives_the_searchs_bytes_and_its_kl(decodelab):
     again = decodelab("experiment=perplexity", f"cache={searched['cache_file']}", "data.windows=2").rows.iloc[-1]
     assert (again["cache"], again["kv_bytes_per_token"]) == (searched["cache"], searched["kv_bytes_per_token"])
     assert searched["kl"] in (pytest.approx(again["kl_low"]), pytest.approx(again["kl_high"]))  # of its second window
+
+
+@pytest.mark.parametrize(
+    ("model", "asked", "exact"),
+    [("tiny", "null", False), ("tiny", "true", True), ("tiny_moe", "null", True), ("tiny_moe", "false", False)],
+)
+def test_sensitivity_is_exact_for_a_mixture_of_experts_unless_told_otherwise(model, asked, exact):
+    [job] = plan(["experiment=sensitivity", f"model={model}", f"sensitivity.exact={asked}"])
+    assert is_exact(job.config, load_config(model)) is exact
 
 
 @pytest.mark.exhaustive
