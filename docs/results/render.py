@@ -143,11 +143,9 @@ def portable() -> Table:
 def lab() -> Table:
     peer = fastest([row for row in records("peers") if " bf16 page" in row["peer"]], case="decode 1x131072")
     assert peer is not None
-    rows, [commit] = records("lab"), {row["commit"] for row in records("attention")}
-    for row in rows:  # Only those of the peer's own run compare with it.
-        row["speed"] = f"{peer['us_per_call'] / row['us_per_call']:.2f}×" if row["commit"] == commit else "‡"
+    rows = [row | {"speed": peer["us_per_call"] / row["us_per_call"]} for row in records("lab")]
     about = {"cache": "`{cache}`", "kernel": "`{kernel}`", "µs": "{us_per_call:,.1f}"}
-    return listing(rows, about | {"over FlashInfer's bf16": "{speed}", "roofline": "{roofline_fraction:.0%}"})
+    return listing(rows, about | {"over FlashInfer's bf16": "{speed:.2f}×", "roofline": "{roofline_fraction:.0%}"})
 
 
 def matmul(folder: str = "") -> Table:
@@ -240,9 +238,8 @@ def routes() -> Table:
         row | {"reference": reference[row["cache"]], "change": row["perplexity"] / reference[row["cache"]] - 1}
         for row in records("routes", route="hopper")
     ]
-    rows = [row | {"card": row["device"].split()[1]} for row in rows]
     scores = {"`hopper`": "{perplexity:.4f}", "`reference`": "{reference:.4f}", "difference": "{change:+.4%}"}
-    return listing(rows, {"cache": "`{cache}`", "card": "{card}"} | scores)
+    return listing(rows, {"cache": "`{cache}`"} | scores)
 
 
 def weights() -> Table:
@@ -286,17 +283,16 @@ def rounds(folder: str = "") -> Table:
 
 
 def drafts() -> Table:
-    rows = [row for row in records("lengths", batch=1) if row["draft_len"] != "auto"]
-    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in rows]
+    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("lengths")]
     about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
     speed = {"tokens/s": "{tokens_per_s:,.0f}", "speed-up": "{speedup_over_plain:.2f}×"}
     return listing(rows, about | _DRAFTING | speed)
 
 
 def auto() -> Table:
-    rows = records("lengths", draft_len="auto")
+    rows = records("auto", draft_len="auto")
     for row in rows:
-        fixed = (one for one in records("lengths", job=row["job"]) if one["draft_len"] != "auto")
+        fixed = (one for one in records("auto", job=row["job"]) if one["draft_len"] != "auto")
         best = max(fixed, key=lambda one: one["tokens_per_s"])
         row |= {"best": best, "share": row["tokens_per_s"] / best["tokens_per_s"]}
     fixed_columns = {"best fixed length": "{best[draft_len]}", "its tokens/s": "{best[tokens_per_s]:,.0f}"}
@@ -329,6 +325,12 @@ def study_steps() -> Table:
     )
 
 
+def study_choose() -> Table:
+    rows = sorted(paced(records("studies/choose", experiment="decode")), key=lambda row: row["ms_per_step"])
+    sizes = {"cache": "`{cache}`", "bytes per token": "{kv_bytes_per_token:,.0f}"}
+    return listing(rows, sizes | {"ms per step": "{ms}", "tokens/s": "{tokens_per_s:,.0f}"})
+
+
 def studies() -> Table:
     about = {"model": "{name}", "cache": "`{cache}`", "windows": "{windows:.0f}×{window:,.0f}"}
     head, *ablation = _scores("studies/ablation", about)
@@ -348,7 +350,7 @@ def published() -> Table:
 
 _KERNELS = decode, shapes, portable, lab, prefill, operations, matmul
 _ENGINE = steps, unpaged, first_token, mixed, capacity, rounds, drafts, auto, ngram, published
-_STUDIES = study_rounds, study_split, study_steps
+_STUDIES = study_rounds, study_split, study_steps, study_choose
 _QUALITY = quality, calibrated, search, studies, needles, routes, replay, weights
 TABLES: dict[str, Callable[[], Table]] = {make.__name__: make for make in (*_KERNELS, *_ENGINE, *_STUDIES, *_QUALITY)}
 TABLES |= {f"h200_{make.__name__}": partial(make, "h200/") for make in (decode, operations, matmul, rounds)}
