@@ -158,8 +158,8 @@ class Engine:
         new = replace(old, **settings)
         same_drafter = (new.spec, new.spec_source) == (old.spec, old.spec_source)
         engine = type(self)(self.model, new, self.drafter if same_drafter else None)
-        if self.speculation and engine.speculation and engine.speculation.parts == self.speculation.parts:
-            engine.speculation.step = self.speculation.step  # with the rounds that it has compiled
+        if self.speculation and engine.speculation:
+            engine.speculation.share_programs(self.speculation)
         return engine
 
     @property

@@ -13,6 +13,12 @@ from jaxtyping import Array, Int32
 
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 """Compiler options that leave XLA's products to cuBLAS. Timing other kernels would be most of a compilation."""
+_programs = 0
+
+
+def programs_compiled() -> int:
+    """In this process. Each makes XLA drop the CUDA graphs of all others, which are recorded again as they next run."""
+    return _programs
 
 
 class Program:
@@ -33,12 +39,15 @@ def _packed(batch: Any) -> tuple[tuple, Int32[np.ndarray, " words"]]:
     """What unpacks the arrays, and their words after one zero."""
     leaves, structure = jax.tree.flatten(batch)
     words = [x.view(np.int32) if x.itemsize == 4 else x.astype(np.int32) for x in leaves]
-    form = structure, tuple((x.shape, x.dtype) for x in leaves)
+    # A structure's hash leaves out its static fields. Without the shape, a call would search every draft length.
+    form = batch.shape, structure, tuple((x.shape, x.dtype) for x in leaves)
     return form, np.concatenate([np.zeros(1, np.int32), *words], axis=None)
 
 
 def _unpack_and_step(step: Callable, weights: Any, state: Any, form: tuple, words: Int32[Array, " words"]) -> Any:
-    structure, types = form
+    global _programs
+    _programs += 1
+    _, structure, types = form
     edges, leaves = itertools.accumulate((math.prod(shape) for shape, _ in types), initial=1), []
     for (first, end), (shape, dtype) in zip(itertools.pairwise(edges), types, strict=True):
         # Adding the zero makes a copy. XLA would hand a kernel a plain slice in place, and so out of alignment.

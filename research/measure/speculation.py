@@ -4,16 +4,19 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from pallas_kernels.errors import InputError
 from research.engine import Answer, Engine, Request
 from research.engine.pages import pages_for
+from research.engine.program import programs_compiled
 from research.engine.request import RoundCount
 from research.engine.sampling import require_count
 
 _WARM_UP_TOKENS = 4
+_programs_at_last_run: WeakKeyDictionary[Engine, int] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,8 @@ def time_answers(
     """Sends prompts together, and gives the run of median rate. `sampling` is as for `Engine.submit`.
 
     Short answers come first. They leave the prompts in the prompt cache, so that in a timed run all requests begin to
-    decode together. A run in which a step compiled is not counted.
+    decode together. A run in which a step compiled is not counted. Nor is an engine's first after any program has
+    compiled, since that records its CUDA graphs again.
     """
     require_count("runs", runs)
     require_count("new_tokens", new_tokens)
@@ -83,14 +87,17 @@ def time_answers(
         raise InputError(f"these requests need max_tokens={pages * engine.page_size} together, not {engine.max_tokens}")
     compiled_before = engine.compile_s
 
-    def compiled_run(tokens: int) -> Decoded:
-        while (run := _serve(engine, prompts, tokens, seed, sampling)).compile_s:
-            pass
-        return run
+    def counted_run() -> Decoded:
+        while True:
+            before, _programs_at_last_run[engine] = _programs_at_last_run.get(engine, 0), programs_compiled()
+            run = _serve(engine, prompts, new_tokens, seed, sampling)
+            if before == programs_compiled() and not run.compile_s:
+                return run
 
     _serve(engine, prompts, 1, seed, sampling)
-    compiled_run(min(new_tokens, _WARM_UP_TOKENS))
-    timed = sorted((compiled_run(new_tokens) for _ in range(runs)), key=lambda run: run.tokens_per_s or 0)
+    while _serve(engine, prompts, min(new_tokens, _WARM_UP_TOKENS), seed, sampling).compile_s:
+        pass
+    timed = sorted((counted_run() for _ in range(runs)), key=lambda run: run.tokens_per_s or 0)
     median = timed[(runs - 1) // 2]
     return Decoded(median.answers, median.tokens, median.seconds, engine.compile_s - compiled_before)
 

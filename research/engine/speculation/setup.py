@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Self
+
+import jax
 
 from models import Model, ModelConfig
 from models.drafters import Drafter
@@ -61,6 +64,14 @@ class Speculation:
         length = settings.draft_len_for(drafter)
         self.length = AutoLength() if isinstance(length, str) else DraftLength(length)
         self.scheduler = partial(RoundScheduler, self.length, lookahead=int(drafter.reads_following))
+
+    def share_programs(self, other: Self) -> None:
+        """Takes the rounds that the other has compiled, if they are the same."""
+        if self.parts == other.parts:
+            self.step = other.step
+            leaves, structure = jax.tree.flatten(self.weights)
+            if structure == (theirs := jax.tree.structure(other.weights)):
+                self.weights = theirs.unflatten(leaves)  # Each dispatch compares it, which is quicker by identity.
 
     def empty_state(self, layouts: Iterable[Layout], pages: int, slots: int) -> State:
         pool, progress = self.layout.empty(pages, slots)

@@ -69,6 +69,25 @@ def test_the_decode_rate_leaves_out_prefill_and_compilation(engine, prompts, tok
     assert (decoded.tokens, decoded.tokens_per_s, decoded.compile_s) == pytest.approx((tokens, tokens / 0.4, 50))
 
 
+def test_the_run_that_records_cuda_graphs_after_any_compilation_is_not_counted(engine, monkeypatch):
+    programs, advance = 0, engine.advance
+    recorded = set()
+
+    def recording_advance():
+        """As a batch drains it runs a program that no short answer does."""
+        if any(len(request.ids) == 10 for request in engine.requests) and programs not in recorded:
+            recorded.add(programs)
+            engine.now += 5
+        return advance()
+
+    monkeypatch.setattr(speculation, "programs_compiled", lambda: programs)
+    engine.advance, engine.compile_s = recording_advance, 1.0
+    for programs, runs in [(1, 2), (1, 1), (2, 2)]:  # noqa: B007
+        engine.requests = []
+        assert time_answers(engine, [[1]], 13).seconds == pytest.approx(0.4)
+        assert sum(len(request.ids) == 13 for request in engine.requests) == runs
+
+
 def test_an_answer_of_one_token_has_no_rate(engine):
     assert time_answers(engine, [[1]], 1).tokens_per_s is None
 

@@ -116,5 +116,7 @@ def test_the_memory_plan_counts_a_drafters_weights_and_pages(kind, quick_compile
 
     assert plan.weights == engine.memory.weights == size(engine.speculation.weights)
     assert (plan.page_bytes - without.page_bytes) * engine.pages == size(state[0])
-    assert engine.replace(draft_len=1).drafter is engine.drafter
+    shorter = engine.replace(draft_len=1)
+    assert shorter.drafter is engine.drafter and shorter.speculation.step is engine.speculation.step
+    assert shorter.speculation.weights.drafter.structure is engine.speculation.weights.drafter.structure
     assert engine.replace(spec="none").draft_len is None
