@@ -14,7 +14,7 @@ from pallas_kernels.formats import with_layers
 from pallas_kernels.formats.compose import SAME
 from research import Engine
 from research.measure.search import choose_codecs
-from research.measure.sensitivity import Sensitivity, plan_trials
+from research.measure.sensitivity import Sensitivity, is_exact, plan_trials
 from research.results import Row
 from research.text import cut_windows
 
@@ -29,7 +29,7 @@ def run(config: Config) -> list[Row]:
     windows = cut_windows(ids, data.window, 2 * (count or max(len(ids) // data.window // 2, 1)), data.spread)
     tuning, held_out = windows[: len(windows) // 2], windows[len(windows) // 2 :]
 
-    exact = sensitivity.is_exact(config, engine.model.config)
+    exact = is_exact(engine.model.config, config.sensitivity.exact)
     measured = sensitivity.measure(engine, tuning, formats, exact)
     chosen = choose_codecs(measured, budget)
     layers = _layers(chosen)

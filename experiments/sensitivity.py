@@ -9,12 +9,11 @@ from experiments.config import Config
 from experiments.console import progress_bar
 from experiments.engines import describe
 from experiments.perplexity import describe_windows, load_for_text
-from models.config import ModelConfig, MoeConfig
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import CacheFormat
 from pallas_kernels.formats.compose import SAME
 from research import Engine
-from research.measure.sensitivity import Sensitivity, measure_sensitivity, plan_trials
+from research.measure.sensitivity import Sensitivity, is_exact, measure_sensitivity, plan_trials
 from research.results import Row
 from research.text import cut_windows
 
@@ -27,18 +26,11 @@ def run(config: Config) -> list[Row]:
     windows = cut_windows(engine.tokenizer.encode(text.content), data.window, data.count(), data.spread)
     about = {**describe(engine, prefill=True), **describe_windows(text, data, len(windows))}
     del about["kv_bytes_per_token"]  # No row is of the whole format.
-    exact = is_exact(config, engine.model.config)
+    exact = is_exact(engine.model.config, config.sensitivity.exact)
     return [
         {**about, "exact": exact, **one._asdict()} | ({"codec": engine.cache_name} if one.codec == SAME else {})
         for one in measure(engine, windows, formats, exact)
     ]
-
-
-def is_exact(config: Config, model: ModelConfig) -> bool:
-    """By default for a mixture of experts: the estimate cannot see a token change its experts."""
-    if (asked := config.sensitivity.exact) is not None:
-        return asked
-    return any(isinstance(layer.feed_forward, MoeConfig) for layer in model.layers)
 
 
 def candidates(config: Config) -> dict[str, CacheFormat]:

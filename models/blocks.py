@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from models.config import ModelConfig, MoeConfig
+from models.config import ModelConfig
 from pallas_kernels.errors import InputError
 from pallas_kernels.matmul import Matmul, RowNorm
 from pallas_kernels.matmul.weights import Matrix, PackedWeight, WeightFormat
@@ -132,10 +132,6 @@ class Builder:
     def hidden(self) -> int:
         return self.config.hidden
 
-    @property
-    def _routes(self) -> bool:
-        return any(isinstance(layer.feed_forward, MoeConfig) for layer in self.config.layers)
-
     def matrices(self, *shape: int, gain: float = 1.0) -> nnx.Param:
         """The last axis is the inputs."""
         return nnx.Param(_normal(self.rngs.params(), shape, self.dtype, gain))
@@ -149,7 +145,7 @@ class Builder:
         return Linear(weight, parts, nnx.Param(jnp.zeros(sum(parts), self.dtype)) if bias else None)
 
     def mixer_output(self, inputs: int, bias: bool = False) -> Linear:
-        gain = (2 * len(self.config.layers)) ** -0.5 if self._routes else 1.0
+        gain = (2 * len(self.config.layers)) ** -0.5 if self.config.has_experts else 1.0
         return self.linear(inputs, self.hidden, bias=bias, gain=gain)
 
     def norm(self, width: int) -> Norm:
@@ -161,7 +157,7 @@ class Builder:
 
     def embedding(self, head: bool) -> Embedding:
         """`head` is whether logits are computed with it."""
-        gain = self.hidden**0.5 if self._routes and not head else 1.0
+        gain = self.hidden**0.5 if self.config.has_experts and not head else 1.0
 
         def draw(key: Array, shape: Sequence[int], dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
             return _normal(key, tuple(shape), dtype, gain)

@@ -122,6 +122,10 @@ class ModelConfig:
     logit_scale: float = 1.0
 
     @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, MoeConfig) for layer in self.layers)
+
+    @property
     def attending(self) -> dict[int, AttentionConfig | MlaConfig]:
         """The mixers that keep keys and values, by layer."""
         return {i: layer.mixer for i, layer in enumerate(self.layers) if not isinstance(layer.mixer, GdnConfig)}

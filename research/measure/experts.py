@@ -6,7 +6,6 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from models.config import MoeConfig
 from models.feed_forwards import Moe
 from pallas_kernels.errors import InputError
 from research.engine import Engine
@@ -48,7 +47,7 @@ def experts_kernel(engine: Engine, rows: int) -> str | None:
 
 
 def has_experts(engine: Engine) -> bool:
-    return any(isinstance(layer.feed_forward, MoeConfig) for layer in engine.model.config.layers)
+    return engine.model.config.has_experts
 
 
 def served_experts(engine: Engine, prompts: Sequence[int], new_tokens: int, seed: int = 0) -> float | None:

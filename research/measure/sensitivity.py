@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from models.config import ModelConfig
 from models.context import Cacheless
 from pallas_kernels.attention import Attention, Batch, PageLayout
 from pallas_kernels.errors import InputError
@@ -50,18 +51,24 @@ class Sensitivity(NamedTuple):
 type _Trials = dict[Sensitivity, PageLayout]
 
 
+def is_exact(model: ModelConfig, asked: bool | None) -> bool:
+    """By default for a mixture of experts: the estimate cannot see a token change its experts."""
+    return model.has_experts if asked is None else asked
+
+
 def measure_sensitivity(
     engine: Engine,
     windows: Windows,
     formats: Mapping[str, FormatLike],
-    exact: bool = False,
+    exact: bool | None = None,
     progress: Progress | None = None,
 ) -> list[Sensitivity]:
     """For each layer, side and distinct codec of the `formats`, with the engine's 16-bit tokens and calibration.
 
-    `progress` counts trials: one for each of these in each window.
+    `exact` is by default true for a mixture of experts. `progress` counts trials: one for each of these in each window.
     """
     windows, trials = checked_windows(windows, engine.model.config.vocab), plan_trials(engine, formats)
+    exact = is_exact(engine.model.config, exact)
     kls: dict[Sensitivity, list[float]] = {trial: [] for trial in trials}
     for number, ids in enumerate(windows):
         key = jax.random.fold_in(jax.random.key(engine.settings.seed), number)

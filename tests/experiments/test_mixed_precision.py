@@ -6,10 +6,10 @@ import pytest
 
 from experiments.cli import main
 from experiments.jobs import plan
-from experiments.sensitivity import is_exact
 from models import load_config
 from pallas_kernels.errors import InputError
 from pallas_kernels.formats import FORMATS, get_format
+from research.measure.sensitivity import is_exact
 from research.results import read_results
 
 SEARCH = "experiment=search", "cache=int4", "sensitivity.codecs=bf16", "data.windows=1"
@@ -74,7 +74,7 @@ def test_the_saved_format_gives_the_searchs_bytes_and_its_kl(decodelab):
 )
 def test_sensitivity_is_exact_for_a_mixture_of_experts_unless_told_otherwise(model, asked, exact):
     [job] = plan(["experiment=sensitivity", f"model={model}", f"sensitivity.exact={asked}"])
-    assert is_exact(job.config, load_config(model)) is exact
+    assert is_exact(load_config(model), job.config.sensitivity.exact) is exact
 
 
 @pytest.mark.exhaustive

@@ -32,9 +32,9 @@ def test_the_exact_measure_is_that_of_a_format_with_one_layer_and_the_estimate_i
     assert_close(estimated, exact)
 
 
-def estimated_and_exact(preset, **settings):
+def estimated_and_exact(preset, exact=True, **settings):
     engine = Engine.load(preset, dtype="float32", route="reference", **settings)
-    return [measure_sensitivity(engine, WINDOWS, {"a": "int4"}, exact) for exact in (False, True)]
+    return [measure_sensitivity(engine, WINDOWS, {"a": "int4"}, asked) for asked in (False, exact)]
 
 
 @pytest.mark.exhaustive
@@ -44,7 +44,7 @@ def test_a_hybrid_with_packed_weights_and_a_calibrated_cache_is_estimated_as_wel
 
 @pytest.mark.exhaustive
 def test_mla_and_experts_are_estimated_as_well_but_a_changed_choice_of_experts_is_missed(quick_compiles, monkeypatch):
-    estimated, exact = estimated_and_exact("tiny_mla", cache="f32")
+    estimated, exact = estimated_and_exact("tiny_mla", None, cache="f32")  # With experts, exact is the default.
     assert all(low.kl < true.kl / 3 for low, true in zip(estimated, exact, strict=True))
 
     preset = PRESETS["tiny_mla"]
