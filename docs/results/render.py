@@ -283,21 +283,27 @@ def rounds(folder: str = "") -> Table:
 
 
 def drafts() -> Table:
-    rows = [row | {"first": float(row["acceptance_by_position"].split()[0])} for row in records("lengths")]
+    batched = {(row["spec"], row["draft_len"]): row for row in records("lengths", batch=8)}
+    rows = records("lengths", batch=1)
+    for row in rows:
+        first = float(row["acceptance_by_position"].split()[0])
+        row |= {"first": first, "batched": batched[row["spec"], row["draft_len"]]}
     about = {"drafter": "`{spec}`", "drafts": "{draft_len}", "first accepted": "{first:.0%}"}
     speed = {"tokens/s": "{tokens_per_s:,.0f}", "speed-up": "{speedup_over_plain:.2f}×"}
-    return listing(rows, about | _DRAFTING | speed)
+    return listing(rows, about | _DRAFTING | speed | {"speed-up at batch 8": "{batched[speedup_over_plain]:.2f}×"})
 
 
 def auto() -> Table:
-    rows = records("auto", draft_len="auto")
+    rows = records("lengths", draft_len="auto")
     for row in rows:
-        fixed = (one for one in records("auto", job=row["job"]) if one["draft_len"] != "auto")
+        fixed = [one for one in records("lengths", job=row["job"]) if one["draft_len"] != "auto"]
         best = max(fixed, key=lambda one: one["tokens_per_s"])
+        held = next(one for one in fixed if one["timed_draft_len"] == row["timed_draft_len"])
         row |= {"best": best, "share": row["tokens_per_s"] / best["tokens_per_s"]}
-    fixed_columns = {"best fixed length": "{best[draft_len]}", "its tokens/s": "{best[tokens_per_s]:,.0f}"}
-    own = {"mean length of `auto`": "{mean_draft_len:.1f}", "tokens/s": "{tokens_per_s:,.0f}", "share": "{share:.0%}"}
-    return listing(rows, {"drafter": "`{spec}`", "batch": "{batch}"} | fixed_columns | own)
+        row |= {"held": held, "share_of_held": row["tokens_per_s"] / held["tokens_per_s"]}
+    about = {"drafter": "`{spec}`", "batch": "{batch}", "best fixed length": "{best[draft_len]}"}
+    shares = {"`auto` over it": "{share:.1%}", "length that `auto` held": "{held[draft_len]}"}
+    return listing(rows, about | shares | {"`auto` over that length, fixed": "{share_of_held:.1%}"})
 
 
 def study_rounds() -> Table:
